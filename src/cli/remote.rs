@@ -1,0 +1,91 @@
+//! A client of a running proxy's admin port.
+
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Method, Request, header::AUTHORIZATION};
+use tokio::runtime::{Builder, Runtime};
+
+use super::Failure;
+use crate::{
+    body::{self, BoxError},
+    config::{self, Admin, Secret, Sources},
+    upstream::{self, Pool},
+};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// The proxy's own `drain_timeout` ends a drain long before this.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// The admin token, unless the configuration file has it
+    #[arg(long, global = true, env = "IDEMPROXY_TOKEN", hide_env_values = true)]
+    token: Option<Secret>,
+}
+
+pub struct Remote {
+    pool: Pool,
+    token: Option<Secret>,
+    runtime: Runtime,
+}
+
+impl Remote {
+    pub fn new(arguments: Arguments, sources: &Sources) -> Result<Self, Failure> {
+        let admin = match (sources.admin, &arguments.token) {
+            (Some(listen), Some(_)) => Admin { listen, token: None },
+            _ => Admin::load(sources)?,
+        };
+        let mut address = admin.listen.0;
+        if address.ip().is_unspecified() {
+            address.set_ip(match address {
+                SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+                SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+            });
+        }
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let origin = format!("http://{address}").parse().map_err(BoxError::from)?;
+        let pool = runtime.block_on(async { Pool::new(origin, config::Upstream::default(), None) });
+        Ok(Self {
+            pool: pool.map_err(BoxError::from)?,
+            token: arguments.token.or(admin.token),
+            runtime,
+        })
+    }
+
+    pub fn drain(&self) -> Result<Bytes, BoxError> {
+        self.send(Method::POST, "/drain", Vec::new(), DRAIN_TIMEOUT)
+    }
+
+    /// The body of a successful answer.
+    pub fn call(&self, method: Method, target: &str, content: Vec<u8>) -> Result<Bytes, BoxError> {
+        self.send(method, target, content, TIMEOUT)
+    }
+
+    fn send(
+        &self,
+        method: Method,
+        target: &str,
+        content: Vec<u8>,
+        patience: Duration,
+    ) -> Result<Bytes, BoxError> {
+        let mut request = Request::builder().method(method).uri(target);
+        if let Some(token) = &self.token {
+            request = request.header(AUTHORIZATION, format!("Bearer {}", token.expose()));
+        }
+        let exchange = upstream::fetch(&self.pool, request.body(body::full(content))?, patience);
+        let response = (self.runtime.block_on(exchange))
+            .map_err(|error| format!("no answer from the admin port (see --admin): {error}"))?;
+        if response.status().is_success() {
+            return Ok(response.into_body());
+        }
+        let problem: serde_json::Value =
+            serde_json::from_slice(response.body()).unwrap_or_default();
+        let detail = problem["detail"].as_str().unwrap_or("is this the admin port?");
+        Err(format!("{}: {detail}", response.status()).into())
+    }
+}

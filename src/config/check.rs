@@ -1,0 +1,264 @@
+//! Refuses settings that cannot work, alone or together.
+
+use std::{path::Path, time::Duration};
+
+use super::{
+    File, Mode, OnUnknown, OneOrMany, Policy, Secret, Store,
+    values::{Header, Period},
+};
+use crate::{
+    caller::JwksSource,
+    field::{Placeholder, Template},
+    outcome::check_error_body,
+    route::{Pattern, Routes},
+    store::{Location, redis},
+    tls,
+    upstream::Origin,
+};
+
+const MAX_BODY: u64 = 1 << 30;
+const MAX_STORED: u64 = 64 << 20;
+/// Redis's scripts count in floating point.
+const MAX_QUOTA: u64 = 1 << 52;
+
+pub struct Fault {
+    pub setting: String,
+    pub cause: String,
+}
+
+fn fault<C: ToString>(setting: &str) -> impl Fn(C) -> Fault {
+    move |cause| Fault { setting: setting.into(), cause: cause.to_string() }
+}
+
+fn require(holds: bool, setting: &str, cause: &str) -> Result<(), Fault> {
+    holds.then_some(()).ok_or_else(|| fault(setting)(cause))
+}
+
+fn positive(period: Period, setting: &str) -> Result<(), Fault> {
+    let holds = period.0 >= Duration::from_millis(1);
+    require(holds, setting, "must be at least 1ms")
+}
+
+/// Checks all but the store and the policies. Returns the upstream's URL.
+pub fn settings(file: &File) -> Result<Origin, Fault> {
+    let (server, upstream) = (&file.server, &file.upstream);
+    let missing = "is required; set it in the file, or give --upstream URL";
+    let origin = (upstream.url.clone()).ok_or_else(|| fault("upstream.url")(missing))?;
+    positive(server.body_timeout, "server.body_timeout")?;
+    positive(server.header_timeout, "server.header_timeout")?;
+    positive(upstream.timeout, "upstream.timeout")?;
+    positive(upstream.late_timeout, "upstream.late_timeout")?;
+    require(
+        server.threads.is_none_or(|threads| threads.get() <= 256),
+        "server.threads",
+        "must be at most 256",
+    )?;
+    require(
+        server.listen != file.admin.listen || server.listen.0.port() == 0,
+        "admin.listen",
+        "must differ from server.listen",
+    )?;
+    let is_token = |token: &str| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic());
+    require(
+        (file.admin.token.as_ref()).is_none_or(|token| is_token(token.expose())),
+        "admin.token",
+        "must be printable ASCII without spaces, and not empty",
+    )?;
+    if let Some(files) = &server.tls {
+        tls::server(files).map_err(fault("server.tls"))?;
+    }
+    if let Some(path) = &upstream.ca_file {
+        require(origin.is_tls(), "upstream.ca_file", "needs an https URL")?;
+        tls::roots(path).map_err(fault("upstream.ca_file"))?;
+    }
+    Ok(origin)
+}
+
+/// `folder` is what a relative path is relative to.
+pub fn store(store: &Store, folder: &Path) -> Result<Location, Fault> {
+    positive(store.lease, "store.lease")?;
+    positive(store.timeout, "store.timeout")?;
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte);
+    require(
+        (1..=64).contains(&store.namespace.len()) && store.namespace.bytes().all(is_plain),
+        "store.namespace",
+        "must be 1 to 64 letters, digits or any of - _ . : /",
+    )?;
+    if let Some(path) = &store.ca_file {
+        tls::roots(path).map_err(fault("store.ca_file"))?;
+    }
+    let urls = store.url.as_ref().map_or(&[][..], OneOrMany::as_slice);
+    let redis = |urls: &[Secret], setting: &str| {
+        let target = redis::Target::new(store, urls).map_err(fault(setting))?;
+        Ok(Location::Redis(Box::new(target)))
+    };
+    if let Some(sentinel) = &store.sentinel {
+        let alone = store.url.is_none() && !store.cluster;
+        require(alone, "store.sentinel", "takes the place of `url` and `cluster`")?;
+        return redis(&sentinel.nodes, "store.sentinel.nodes");
+    }
+    require(
+        store.url.is_none() || urls.len() == 1 || (store.cluster && !urls.is_empty()),
+        "store.url",
+        "must be one URL or path, or with `cluster = true` a list of URLs",
+    )?;
+    let path = urls.first().map_or("idemproxy.db", |url| url.expose().trim());
+    if path.contains("://") {
+        return redis(urls, "store.url");
+    }
+    let has_port = |(_, port): (&str, &str)| port.parse::<u16>().is_ok();
+    require(
+        !path.is_empty() && !path.contains(['@']) && !path.rsplit_once(':').is_some_and(has_port)
+            || path.starts_with(['/', '.']),
+        "store.url",
+        "is neither a path nor a URL; a Redis URL starts with redis://",
+    )?;
+    for (is_set, setting) in [
+        (store.cluster, "store.cluster"),
+        (store.username.is_some(), "store.username"),
+        (store.password.is_some(), "store.password"),
+        (store.ca_file.is_some(), "store.ca_file"),
+        (store.wait_replicas > 0, "store.wait_replicas"),
+    ] {
+        require(!is_set, setting, "needs Redis, but store.url is a path")?;
+    }
+    Ok(Location::Embedded { path: folder.join(path), is_default: urls.is_empty() })
+}
+
+pub fn defaults(policy: Policy) -> Result<Policy, Fault> {
+    require(policy.patterns.is_none(), "match", "belongs in a [[route]]")?;
+    finish(policy, None)
+}
+
+/// Checks a route and adds it, once for each of its patterns.
+pub fn route(mut policy: Policy, routes: &mut Routes) -> Result<(), Fault> {
+    let patterns = policy.patterns.take();
+    let patterns = patterns.as_ref().map_or(&[][..], OneOrMany::as_slice);
+    require(!patterns.is_empty(), "match", "is required in a [[route]]")?;
+    for pattern in patterns {
+        let added = routes.add(pattern.clone(), finish(policy.clone(), Some(pattern))?);
+        added.map_err(|other| fault("match")(format!("\"{pattern}\" repeats \"{other}\"")))?;
+    }
+    Ok(())
+}
+
+fn finish(mut policy: Policy, pattern: Option<&Pattern>) -> Result<Policy, Fault> {
+    // The order of these lists must not reach the digests that address records.
+    let by_name = |a: &Header, b: &Header| a.0.as_str().cmp(b.0.as_str());
+    for headers in [&mut policy.caller.headers, &mut policy.compare.headers] {
+        headers.sort_by(by_name);
+        headers.dedup_by(|a, b| a.0 == b.0);
+    }
+    policy.caller.cookies.sort();
+    policy.caller.cookies.dedup();
+    // An empty list is how a route turns off what it would inherit.
+    (policy.dedupe_by).take_if(|dedupe_by| dedupe_by.0.as_slice().is_empty());
+
+    each_setting(&policy)?;
+    // Defaults that are off may hold half of an arrangement that the routes complete.
+    if policy.mode != Mode::Off {
+        combination(&policy, pattern)?;
+    }
+    Ok(policy)
+}
+
+fn each_setting(policy: &Policy) -> Result<(), Fault> {
+    positive(policy.ttl, "ttl")?;
+    let (max_body, max_size) = (policy.max_body.0, policy.response.max_size.0);
+    require(max_body <= MAX_BODY, "max_body", "must be at most 1GiB")?;
+    require(max_size <= MAX_STORED, "response.max_size", "must be at most 64MiB")?;
+    let bytes_per_day = policy.quota.bytes_per_day.map(|size| size.0);
+    require(
+        policy.quota.keys_per_day.max(bytes_per_day) <= Some(MAX_QUOTA),
+        "quota",
+        "is too large to be counted; leave it out for no limit",
+    )?;
+    let is_cookie_name = |name: &String| !name.is_empty() && !name.contains([' ', '=', ';', ',']);
+    require(
+        policy.caller.cookies.iter().all(is_cookie_name),
+        "caller.cookies",
+        "must list cookie names, without spaces, commas, `=` or `;`",
+    )?;
+    if let Some(dedupe_by) = &policy.dedupe_by {
+        let is_valid = match &dedupe_by.0 {
+            OneOrMany::One(word) => word.as_slice().iter().all(|w| w.as_str() == "request"),
+            OneOrMany::Many(_) => dedupe_by.fields().all(|choices| !choices.is_empty()),
+        };
+        let cause = "must be \"request\" or a list of fields, like [\"order.id\"]";
+        require(is_valid, "dedupe_by", cause)?;
+    }
+    if let Some(lookup) = &policy.caller.lookup {
+        let cause = |_: &Placeholder| Some("takes no placeholders");
+        placeholders(&lookup.get, "caller.lookup.get", cause)?;
+    }
+    if let Some(jwt) = &policy.caller.jwt {
+        JwksSource::check(&jwt.jwks).map_err(fault("caller.jwt.jwks"))?;
+    }
+    if let Some(lookup) = &policy.recovery.lookup {
+        let is_success = (200..300).contains(&lookup.status);
+        require(is_success, "recovery.lookup.status", "must be from 200 to 299")?;
+    }
+    if let Some(unique) = &policy.unique {
+        require(!unique.name.is_empty(), "unique.name", "must not be empty")?;
+        (unique.ttl.iter()).try_for_each(|&ttl| positive(ttl, "unique.ttl"))?;
+    }
+    for (code, format) in &policy.errors {
+        let setting = format!("errors.{}", code.as_str());
+        let is_final = (format.status).is_none_or(|status| (200..600).contains(&status));
+        require(is_final, &format!("{setting}.status"), "must be from 200 to 599")?;
+        let checked = format.body.iter().try_for_each(check_error_body);
+        checked.map_err(fault(&format!("{setting}.body")))?;
+    }
+    Ok(())
+}
+
+fn combination(policy: &Policy, pattern: Option<&Pattern>) -> Result<(), Fault> {
+    let Policy { key, recovery, .. } = policy;
+    require(
+        policy.caller.jwt.is_none() || policy.caller.lookup.is_none(),
+        "caller.jwt",
+        "cannot be combined with caller.lookup",
+    )?;
+    require(
+        !key.required || !key.headers.is_empty() || key.field.is_some(),
+        "key.required",
+        "needs key.headers or key.field",
+    )?;
+    require(
+        recovery.on_unknown != OnUnknown::ResendIfAbsent || recovery.lookup.is_some(),
+        "recovery.on_unknown",
+        "\"resend_if_absent\" needs recovery.lookup",
+    )?;
+    if let Some(unique) = &policy.unique {
+        let is_always_guarded = key.required || policy.dedupe_by.is_some();
+        require(is_always_guarded, "unique", "needs key.required or dedupe_by")?;
+        if let Some(exists) = &unique.exists {
+            let cause = |p: &Placeholder| (*p != Placeholder::Id).then_some("takes only {id}");
+            placeholders(exists, "unique.exists", cause)?;
+            let has_id = unique.id.is_some() && exists.placeholders().count() > 0;
+            require(has_id, "unique.exists", "needs {id}, and unique.id to fill it")?;
+        }
+    }
+    let Some(lookup) = &recovery.lookup else {
+        return Ok(());
+    };
+    placeholders(&lookup.get, "recovery.lookup.get", |placeholder| match placeholder {
+        Placeholder::Id => Some("{id} belongs in unique.exists; did you mean {path.id}?"),
+        Placeholder::Checkpoint(_) if !recovery.checkpoints => {
+            Some("{checkpoint.PATH} needs recovery.checkpoints = true")
+        }
+        Placeholder::Path(name) if pattern.and_then(|p| p.position(name)).is_none() => {
+            Some("{path.NAME} needs a {NAME} in each `match` of the route")
+        }
+        _ => None,
+    })
+}
+
+fn placeholders(
+    template: &Template,
+    setting: &str,
+    objection: impl FnMut(&Placeholder) -> Option<&'static str>,
+) -> Result<(), Fault> {
+    let objection = template.placeholders().find_map(objection);
+    objection.map_or(Ok(()), |cause| Err(fault(setting)(cause)))
+}

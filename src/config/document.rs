@@ -1,0 +1,162 @@
+//! The file as a tree that remembers where each value was written.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue, Deserializer},
+};
+
+use super::{ConfigError, check::Fault};
+
+/// The tables that a route overrides setting by setting. It replaces anything else whole.
+const GROUPS: [&str; 7] = ["key", "caller", "compare", "response", "quota", "recovery", "errors"];
+
+pub struct Document<'a> {
+    text: &'a str,
+    file: Option<&'a Path>,
+    root: DeTable<'a>,
+}
+
+type Node<'a> = Spanned<DeValue<'a>>;
+
+impl<'a> Document<'a> {
+    /// Parses the file, and gives each route whatever it leaves to `[defaults]`.
+    pub fn parse(text: &'a str, file: Option<&'a Path>) -> Result<Self, ConfigError> {
+        let root = DeTable::new();
+        let mut document = Self { text, file, root };
+        let parsed = DeTable::parse(text).map_err(|error| document.toml_error(&error))?;
+        document.root = parsed.into_inner();
+
+        let defaults = document.root.get("defaults").map(Spanned::get_ref);
+        if let Some(DeValue::Table(defaults)) = defaults.cloned()
+            && let Some(DeValue::Array(routes)) = document.root.get_mut("route").map(Node::get_mut)
+        {
+            for route in routes.iter_mut() {
+                inherit(route, &defaults, &GROUPS);
+            }
+        }
+        Ok(document)
+    }
+
+    /// Fills in each `${NAME}`, after dropping all but the sections in `only`, if that is given.
+    pub fn expand(&mut self, only: Option<&[&str]>) -> Result<(), ConfigError> {
+        let is_wanted = |name: &str| only.is_none_or(|only| only.contains(&name));
+        let sections = std::mem::take(&mut self.root).into_iter();
+        self.root = sections.filter(|(name, _)| is_wanted(name.get_ref())).collect();
+        let expanded = (self.root.iter_mut()).try_for_each(|(_, node)| expand(node));
+        expanded.map_err(|(offset, cause)| self.error(Some(offset), &cause))
+    }
+
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, ConfigError> {
+        let root = Spanned::new(0..0, self.root.clone());
+        T::deserialize(Deserializer::from(root)).map_err(|error| self.toml_error(&error))
+    }
+
+    pub fn has(&self, path: &str) -> bool {
+        self.walk(path).count() == path.split('.').count()
+    }
+
+    /// Points at a setting of `table`, or at the nearest thing around it that the file has.
+    pub fn blame(&self, table: &str, fault: Fault) -> ConfigError {
+        let path = format!("{table}.{}", fault.setting);
+        let nearest = self.walk(path.trim_start_matches('.')).last();
+        ConfigError {
+            file: self.file.map(Path::to_owned),
+            line: nearest.map(|node| self.line(node.span().start)),
+            cause: format!("{}: {}", fault.setting, fault.cause),
+        }
+    }
+
+    /// The nodes along a dotted path, as far as it exists.
+    fn walk(&self, path: &str) -> impl Iterator<Item = &Node<'a>> {
+        let mut steps = path.split('.');
+        let first = steps.next().and_then(|step| self.root.get(step));
+        std::iter::successors(first, move |node| match (node.get_ref(), steps.next()?) {
+            (DeValue::Array(items), step) => items.get(step.parse::<usize>().ok()?),
+            (value, step) => value.as_table()?.get(step),
+        })
+    }
+
+    /// Never shows the line itself, as `toml` would, because it may hold a password.
+    fn toml_error(&self, error: &toml::de::Error) -> ConfigError {
+        self.error(error.span().map(|span| span.start), error.message())
+    }
+
+    fn error(&self, offset: Option<usize>, cause: &str) -> ConfigError {
+        let cause = cause.replace("unknown field", "unknown setting");
+        ConfigError {
+            file: self.file.map(Path::to_owned),
+            line: offset.map(|offset| self.line(offset)),
+            cause: match offset.and_then(|offset| setting_at(&self.root, offset)) {
+                Some(setting) => format!("{setting}: {cause}"),
+                None => cause,
+            },
+        }
+    }
+
+    fn line(&self, offset: usize) -> usize {
+        let before = self.text.bytes().take(offset);
+        before.filter(|&byte| byte == b'\n').count() + 1
+    }
+}
+
+fn inherit<'a>(node: &mut Node<'a>, base: &DeTable<'a>, groups: &[&str]) {
+    let DeValue::Table(table) = node.get_mut() else {
+        return;
+    };
+    for (name, value) in base {
+        match (table.get_mut(name), value.get_ref()) {
+            (None, _) => _ = table.insert(name.clone(), value.clone()),
+            (Some(own), DeValue::Table(base)) if groups.contains(&&**name.get_ref()) => {
+                inherit(own, base, &[]);
+            }
+            (Some(_), _) => {}
+        }
+    }
+}
+
+/// Fails with an offset and a cause.
+fn expand(node: &mut Node<'_>) -> Result<(), (usize, String)> {
+    let offset = node.span().start;
+    match node.get_mut() {
+        DeValue::Table(table) => table.iter_mut().try_for_each(|(_, node)| expand(node)),
+        DeValue::Array(items) => items.iter_mut().try_for_each(expand),
+        DeValue::String(text) => {
+            *text = expand_text(text).map_err(|cause| (offset, cause))?.into();
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn expand_text(mut text: &str) -> Result<String, String> {
+    let mut expanded = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let (name, after) = (after.split_once('}'))
+            .filter(|(name, _)| !name.is_empty() && is_name(name))
+            .ok_or("`${` must start a variable, written as ${NAME}")?;
+        let value = std::env::var(name);
+        expanded += before;
+        expanded += &value.map_err(|_| format!("the environment variable {name} is not set"))?;
+        text = after;
+    }
+    Ok(expanded + text)
+}
+
+/// The dotted name of the setting whose value was written at `offset`.
+fn setting_at(table: &DeTable<'_>, offset: usize) -> Option<String> {
+    table.iter().find_map(|(name, node)| {
+        let inner = |node: &Node<'_>| setting_at(node.get_ref().as_table()?, offset);
+        let below = match node.get_ref() {
+            DeValue::Array(items) => items.iter().find_map(inner),
+            _ => inner(node),
+        };
+        match below {
+            Some(below) => Some(format!("{}.{below}", name.get_ref())),
+            None => (node.span().contains(&offset)).then(|| name.get_ref().to_string()),
+        }
+    })
+}

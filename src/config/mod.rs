@@ -1,0 +1,255 @@
+//! TOML and flags in, checked types out.
+
+/// A table whose settings all have defaults, each written beside its setting.
+macro_rules! section {
+    ($($(#[$meta:meta])* pub struct $name:ident {
+        $($(#[$field_meta:meta])* $field:ident: $type:ty = $default:expr,)*
+    })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, PartialEq, Deserialize, Serialize, JsonSchema)]
+        #[serde(default, deny_unknown_fields, expecting = "a table")]
+        pub struct $name {
+            $($(#[$field_meta])* pub $field: $type,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+    )*};
+}
+
+/// A table that is given whole or not at all.
+macro_rules! inline_table {
+    ($($item:item)*) => {$(
+        #[derive(Clone, PartialEq, Deserialize, Serialize, JsonSchema)]
+        #[serde(deny_unknown_fields, expecting = "a table")]
+        $item
+    )*};
+}
+
+/// One of a few words.
+macro_rules! choice {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+        #[serde(rename_all = "snake_case")]
+        $item
+    )*};
+}
+
+mod check;
+mod document;
+mod policy;
+#[cfg(test)]
+mod reference;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use self::document::Document;
+pub use self::{
+    policy::*,
+    settings::*,
+    values::{Listen, OneOrMany, Secret, Statuses, WebOrigin},
+};
+use crate::{route::Routes, store::Location, upstream::Origin};
+
+/// Where the configuration comes from: a file, and flags that override it.
+#[derive(Clone, Default)]
+pub struct Sources {
+    pub file: Option<PathBuf>,
+    pub upstream: Option<Origin>,
+    pub listen: Option<Listen>,
+    pub admin: Option<Listen>,
+    pub store: Option<Secret>,
+}
+
+pub struct Config {
+    pub settings: Settings,
+    pub routes: Routes,
+    pub location: Location,
+}
+
+/// What holds for the life of the process. Its paths are resolved, and its files were readable.
+#[derive(Clone, PartialEq)]
+pub struct Settings {
+    pub server: Server,
+    pub admin: Admin,
+    pub upstream: Upstream,
+    pub origin: Origin,
+    pub store: Store,
+    pub log: Log,
+}
+
+/// Says what is wrong in one line: file, line, setting and cause.
+#[derive(Debug, thiserror::Error)]
+pub struct ConfigError {
+    file: Option<PathBuf>,
+    line: Option<usize>,
+    cause: String,
+}
+
+impl Config {
+    pub fn load(sources: &Sources) -> Result<Self, ConfigError> {
+        Self::parse(&sources.text()?, sources)
+    }
+
+    /// `text` stands for the content of `sources.file`.
+    pub fn parse(text: &str, sources: &Sources) -> Result<Self, ConfigError> {
+        let (document, mut file) = sources.read(text, None)?;
+        file.upstream.url = sources.upstream.clone().or(file.upstream.url);
+        file.server.listen = sources.listen.unwrap_or(file.server.listen);
+        file.admin.listen = sources.admin.unwrap_or(file.admin.listen);
+        if let Some(url) = &sources.store {
+            file.store.url = Some(OneOrMany::One(url.clone()));
+            file.store.sentinel = None;
+        }
+        if !document.has("upstream.late_timeout") {
+            let upstream = &mut file.upstream;
+            upstream.late_timeout.0 = upstream.late_timeout.0.max(upstream.timeout.0);
+        }
+
+        let blame = |fault| document.blame("", fault);
+        let store_folder = (sources.store.as_ref()).map_or(sources.folder(), |_| Path::new(""));
+        let location = check::store(&file.store, store_folder).map_err(blame)?;
+        let origin = check::settings(&file).map_err(blame)?;
+        let routes = routes(&document, file.defaults, file.route)?;
+        let settings = Settings {
+            server: file.server,
+            admin: file.admin,
+            upstream: file.upstream,
+            origin,
+            store: file.store,
+            log: file.log,
+        };
+        Ok(Self { settings, routes, location })
+    }
+
+    /// Only the policies, so that comparing two bodies needs no upstream, store or secret.
+    pub fn load_routes(sources: &Sources) -> Result<Routes, ConfigError> {
+        let text = sources.text()?;
+        let (document, file) = sources.read(&text, Some(&["defaults", "route"]))?;
+        routes(&document, file.defaults, file.route)
+    }
+}
+
+fn routes(
+    document: &Document<'_>,
+    defaults: Policy,
+    listed: Vec<Policy>,
+) -> Result<Routes, ConfigError> {
+    let defaults = check::defaults(defaults).map_err(|fault| document.blame("defaults", fault))?;
+    let mut routes = Routes::new(defaults);
+    for (index, policy) in listed.into_iter().enumerate() {
+        let added = check::route(policy, &mut routes);
+        added.map_err(|fault| document.blame(&format!("route.{index}"), fault))?;
+    }
+    Ok(routes)
+}
+
+impl Admin {
+    /// Only `[admin]`, so that an operator's shell needs none of the other variables and files.
+    pub fn load(sources: &Sources) -> Result<Self, ConfigError> {
+        let mut admin = sources.read(&sources.text()?, Some(&["admin"]))?.1.admin;
+        admin.listen = sources.admin.unwrap_or(admin.listen);
+        Ok(admin)
+    }
+}
+
+impl Sources {
+    /// Reads the sections named in `only`, or all of them.
+    fn read<'a>(
+        &'a self,
+        text: &'a str,
+        only: Option<&[&str]>,
+    ) -> Result<(Document<'a>, File), ConfigError> {
+        let mut document = Document::parse(text, self.file.as_deref())?;
+        document.expand(only)?;
+        let mut file: File = document.read()?;
+        file.resolve_paths(self.folder());
+        Ok((document, file))
+    }
+
+    fn folder(&self) -> &Path {
+        let folder = self.file.as_deref().and_then(Path::parent);
+        folder.unwrap_or(Path::new(""))
+    }
+
+    fn text(&self) -> Result<String, ConfigError> {
+        let text = self.file.as_ref().map(std::fs::read_to_string).transpose();
+        let unreadable = |error: std::io::Error| ConfigError {
+            file: self.file.clone(),
+            line: None,
+            cause: error.to_string(),
+        };
+        text.map(Option::unwrap_or_default).map_err(unreadable)
+    }
+}
+
+impl File {
+    fn resolve_paths(&mut self, folder: &Path) {
+        let tls = self.server.tls.iter_mut();
+        let paths = (tls.flat_map(|tls| [&mut tls.cert, &mut tls.key]))
+            .chain(&mut self.server.spool_dir)
+            .chain(&mut self.upstream.ca_file)
+            .chain(&mut self.store.ca_file);
+        for path in paths {
+            *path = folder.join(&path);
+        }
+        let policies = self.route.iter_mut().chain([&mut self.defaults]);
+        for jwt in policies.filter_map(|policy| policy.caller.jwt.as_mut()) {
+            if !jwt.jwks.contains("://") {
+                jwt.jwks = folder.join(&jwt.jwks).to_string_lossy().into_owned();
+            }
+        }
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => write!(f, "{}:{line}: ", file.display())?,
+            (Some(file), None) => write!(f, "{}: ", file.display())?,
+            (None, _) => {}
+        }
+        f.write_str(&self.cause)
+    }
+}
+
+/// The JSON Schema of the file, for editors.
+pub fn schema() -> serde_json::Value {
+    /// TOML has no `null`, and validators of TOML reject a schema that offers it.
+    fn drop_nulls(value: &mut serde_json::Value) {
+        use serde_json::Value::{Array, Object};
+        match value {
+            Array(items) => {
+                items.retain(|item| item != "null" && item["type"] != "null");
+                items.iter_mut().for_each(drop_nulls);
+            }
+            Object(members) => {
+                members.retain(|_, member| !member.is_null());
+                members.values_mut().for_each(drop_nulls);
+            }
+            _ => {}
+        }
+    }
+
+    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+    let mut schema = generator.into_root_schema_for::<File>().to_value();
+    drop_nulls(&mut schema);
+    schema
+}
+
+/// The routes of a file that has nothing but `policy`.
+#[cfg(test)]
+pub fn test_routes(policy: &str) -> Routes {
+    let text = format!("upstream.url = 'http://upstream'\n{policy}");
+    Config::parse(&text, &Sources::default()).unwrap().routes
+}

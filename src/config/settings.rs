@@ -1,0 +1,141 @@
+//! The settings of the process as a whole.
+//!
+//! The comments on settings become the JSON Schema and the configuration reference.
+
+use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Policy,
+    values::{Listen, OneOrMany, Period, Secret, Size, WebOrigin},
+};
+use crate::{record::SealingKey, upstream::Origin};
+
+section! {
+    /// The configuration file of idemproxy.
+    pub struct File {
+        server: Server = Server::default(),
+        admin: Admin = Admin::default(),
+        upstream: Upstream = Upstream::default(),
+        store: Store = Store::default(),
+        log: Log = Log::default(),
+        /// The policy of writes that match no route, and the base of every route.
+        defaults: Policy = Policy::default(),
+        /// Each overrides `[defaults]` for the writes that it matches.
+        route: Vec<Policy> = Vec::new(),
+    }
+
+    pub struct Server {
+        /// Where clients connect, over HTTP/1.1 or HTTP/2.
+        listen: Listen = Listen(([127, 0, 0, 1], 8080).into()),
+        /// Serves TLS. The files are read again when they change.
+        tls: Option<Tls> = None,
+        /// How long a drain or a shutdown waits for the writes in flight.
+        drain_timeout: Period = Period::seconds(30),
+        /// The longest silence while a guarded body arrives.
+        body_timeout: Period = Period::seconds(60),
+        /// The longest wait for a handshake or a request's headers. It also ends idle
+        /// connections, so keep it above your load balancer's idle timeout.
+        header_timeout: Period = Period::seconds(75),
+        /// The most guarded writes at once, those awaiting a late answer included.
+        max_in_flight: NonZeroUsize = const { NonZeroUsize::new(10_000).unwrap() },
+        /// Where large guarded bodies wait; `$TMPDIR` or `/tmp` if left out.
+        spool_dir: Option<PathBuf> = None,
+        /// The most that all of those bodies may take there.
+        max_spool: Size = Size(8 << 30),
+        /// Threads that serve requests; one per core, up to 4, if left out.
+        threads: Option<NonZeroUsize> = None,
+        /// Origins whose pages may send keys and read the proxy's answers.
+        cors_origins: Vec<WebOrigin> = Vec::new(),
+    }
+
+    pub struct Admin {
+        /// Where probes, metrics, checkpoints and the records API are served.
+        listen: Listen = Listen(([127, 0, 0, 1], 9901).into()),
+        /// The bearer token for `/records` and `/drain`. Without one they are served only if
+        /// `listen` is a loopback address.
+        token: Option<Secret> = None,
+    }
+
+    pub struct Upstream {
+        /// The API to guard, `http` or `https`, with no path. Required.
+        url: Option<Origin> = None,
+        /// The CA certificates to trust, in place of the system's.
+        ca_file: Option<PathBuf> = None,
+        /// `preserve` sends the client's `Host`; `upstream` sends the URL's.
+        host: HostHeader = HostHeader::Preserve,
+        /// Without a status by then, the client gets 504. Also limits each lookup.
+        timeout: Period = Period::seconds(30),
+        /// How long a guarded write's answer is still awaited and stored.
+        late_timeout: Period = Period::seconds(300),
+        /// How long an idle connection is reused. Keep it below the backend's keep-alive;
+        /// `"0s"` opens a new one each time.
+        idle_timeout: Period = Period::seconds(1),
+    }
+
+    pub struct Store {
+        /// A `redis://` or `rediss://` URL, or the path of an embedded store; `"idemproxy.db"` if
+        /// left out. With `cluster`, a list of seed nodes is allowed.
+        url: Option<OneOrMany<Secret>> = None,
+        /// Whether `url` leads to a Redis Cluster.
+        cluster: bool = false,
+        /// Finds the primary through Redis Sentinel, in place of `url`.
+        sentinel: Option<Sentinel> = None,
+        /// The Redis ACL user.
+        username: Option<Secret> = None,
+        /// The Redis password.
+        password: Option<Secret> = None,
+        /// The CA certificates to trust for `rediss://`, in place of the system's.
+        ca_file: Option<PathBuf> = None,
+        /// Services that share a store use different namespaces.
+        namespace: String = "idemproxy".into(),
+        /// How long a silent proxy keeps a `running` record before it becomes `unknown`.
+        lease: Period = Period::seconds(10),
+        /// The limit of each store operation.
+        timeout: Period = Period::seconds(1),
+        /// Redis replicas that must hold each claim, reference and checkpoint first.
+        wait_replicas: u16 = 0,
+        /// Keys of 32 bytes in base64. Answers and checkpoints are sealed with the first, and
+        /// opened with any.
+        encryption_keys: Vec<SealingKey> = Vec::new(),
+    }
+
+    pub struct Log {
+        /// `text` or `json`.
+        format: LogFormat = LogFormat::Text,
+        /// Whether each guarded call gets a line.
+        calls: bool = true,
+    }
+}
+
+inline_table! {
+    pub struct Tls {
+        /// The certificate chain, in PEM.
+        pub cert: PathBuf,
+        /// The private key, in PEM.
+        pub key: PathBuf,
+    }
+
+    pub struct Sentinel {
+        /// The name under which the sentinels know the primary.
+        pub master: String,
+        /// The sentinels' URLs. With `rediss://`, the primary is reached over TLS too.
+        pub nodes: Vec<Secret>,
+        /// The password of the sentinels themselves, unless it is in their URLs.
+        pub password: Option<Secret>,
+    }
+}
+
+choice! {
+    pub enum HostHeader { Preserve, Upstream }
+    pub enum LogFormat { Text, Json }
+}
+
+impl Upstream {
+    /// Opening a connection gets no more than this, however patient `timeout` is.
+    pub fn connect_timeout(&self) -> Duration {
+        self.timeout.0.min(Duration::from_secs(10))
+    }
+}

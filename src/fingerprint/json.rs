@@ -1,0 +1,326 @@
+//! Rewrites JSON, in one pass, to bytes that are equal exactly when the meaning is.
+//!
+//! | Value | Canonical form |
+//! |---|---|
+//! | `null`, `true`, `false` | `n`, `t`, `f` |
+//! | string | `s`, its UTF-8, `END` |
+//! | number | `d`, its canonical spelling, `END` |
+//! | array | `[`, the elements, `]`; an ignored one is `_`, or nothing at the end |
+//! | object | `{`, each name (as a string) and value, sorted by name, `}` |
+//! | object of over `INLINE_OBJECT` bytes | `#`, the digest of its members |
+
+use serde::de::IgnoredAny;
+
+use super::{Parsed, rules::Place};
+use crate::{
+    digest::Hasher,
+    field::{Fields, Number, Value, fold_if},
+};
+
+const MAX_DEPTH: usize = 128;
+/// Never part of UTF-8, so it ends text as surely as a length would.
+const END: u8 = 0xff;
+/// Sorting moves an object's bytes. Reducing large ones to a digest keeps each byte from being
+/// moved again at every level above it.
+const INLINE_OBJECT: usize = 256;
+
+/// `None` if `body` is not well-formed JSON.
+pub fn parse(body: &[u8], place: Place<'_>) -> Option<Parsed> {
+    let text = std::str::from_utf8(body).ok()?;
+    let mut parser = Parser {
+        rest: text.strip_prefix('\u{feff}').unwrap_or(text).as_bytes(),
+        out: Vec::with_capacity(body.len() + INLINE_OBJECT),
+        members: Vec::with_capacity(32),
+        fields: Fields::default(),
+        ambiguous: false,
+    };
+    parser.value(place, 0)?;
+    parser.peek().is_none().then(|| Parsed {
+        digest: (!parser.ambiguous).then(|| Hasher::new("json").stream(&parser.out).finish()),
+        fields: parser.fields,
+    })
+}
+
+struct Parser<'a> {
+    rest: &'a [u8],
+    out: Vec<u8>,
+    /// The members of every object that is still open.
+    members: Vec<Member>,
+    fields: Fields,
+    /// Whether a name was repeated or the nesting too deep, so that parsers may disagree.
+    ambiguous: bool,
+}
+
+/// Where a member lies in `out`. `max_body` is capped so that these offsets fit.
+#[derive(Clone, Copy)]
+struct Member {
+    /// The start of the name, which decides most comparisons.
+    prefix: u64,
+    start: u32,
+    name_end: u32,
+    end: u32,
+    ignored: bool,
+}
+
+impl Member {
+    fn name<'a>(&self, out: &'a [u8]) -> &'a [u8] {
+        &out[self.start as usize + 1..self.name_end as usize]
+    }
+}
+
+impl Parser<'_> {
+    fn value(&mut self, place: Place<'_>, depth: usize) -> Option<()> {
+        let (first, start) = (self.peek()?, self.out.len());
+        match first {
+            b'"' => {
+                self.string()?;
+                let text = &self.out[start + 1..];
+                place.read(&mut self.fields, || Value::scalar(text, place.fold_values));
+                self.end_string(start, place.fold_values);
+            }
+            b'{' | b'[' => {
+                match first {
+                    _ if depth == MAX_DEPTH => self.skip_value()?,
+                    b'{' => self.object(place, depth + 1)?,
+                    _ => self.array(place, depth + 1)?,
+                }
+                let canonical = &self.out[start..];
+                place.read(&mut self.fields, || Some(Value::composite(canonical)));
+            }
+            b'n' => self.word(b"null")?,
+            b't' | b'f' => {
+                let word: &[u8] = if first == b't' { b"true" } else { b"false" };
+                self.word(word)?;
+                place.read(&mut self.fields, || Value::scalar(word, false));
+            }
+            _ => {
+                let (number, length) = Number::parse(self.rest)?;
+                self.rest = &self.rest[length..];
+                self.out.push(b'd');
+                number.write_canonical(&mut self.out);
+                self.out.push(END);
+                place.read(&mut self.fields, || Value::scalar(&number.to_text(), false));
+            }
+        }
+        Some(())
+    }
+
+    fn array(&mut self, place: Place<'_>, depth: usize) -> Option<()> {
+        self.out.push(b'[');
+        let (mut index, mut kept) = (0, self.out.len());
+        let mut more = self.open(b']');
+        while more {
+            let (place, start) = (place.element(index), self.out.len());
+            self.value(place, depth)?;
+            if place.is_ignored() {
+                self.out.truncate(start);
+                self.out.push(b'_');
+            } else {
+                kept = self.out.len();
+            }
+            index += 1;
+            more = self.next_or_close(b']')?;
+        }
+        self.out.truncate(kept);
+        self.out.push(b']');
+        Some(())
+    }
+
+    fn object(&mut self, place: Place<'_>, depth: usize) -> Option<()> {
+        let (object_start, first_member) = (self.out.len(), self.members.len());
+        let mut more = self.open(b'}');
+        while more {
+            let start = self.out.len();
+            (self.peek()? == b'"').then_some(())?;
+            self.string()?;
+            self.end_string(start, place.fold_names);
+            let name_end = self.out.len() - 1;
+            let place = place.member(&self.out[start + 1..name_end]);
+            (self.take()? == b':').then_some(())?;
+            self.value(place, depth)?;
+            self.members.push(Member {
+                prefix: prefix(&self.out[start + 1..], name_end - start - 1),
+                start: start as u32,
+                name_end: name_end as u32,
+                end: self.out.len() as u32,
+                ignored: place.is_ignored(),
+            });
+            more = self.next_or_close(b'}')?;
+        }
+        self.sort_members(object_start, first_member);
+        Some(())
+    }
+
+    /// Replaces the members that were written from `start` on with the object they make.
+    fn sort_members(&mut self, start: usize, first_member: usize) {
+        let (out, members) = (&mut self.out, &mut self.members[first_member..]);
+        let order = |a: &Member, b: &Member| {
+            (a.prefix.cmp(&b.prefix)).then_with(|| a.name(out).cmp(b.name(out)))
+        };
+        members.sort_unstable_by(order);
+        self.ambiguous |= members.windows(2).any(|m| order(&m[0], &m[1]).is_eq());
+
+        let kept = members.iter().filter(|member| !member.ignored);
+        let kept = kept.map(|member| member.start as usize..member.end as usize);
+        if kept.clone().map(|range| range.len()).sum::<usize>() > INLINE_OBJECT {
+            let mut hasher = Hasher::new("object");
+            for range in kept {
+                hasher.stream(&out[range]);
+            }
+            out.truncate(start);
+            out.push(b'#');
+            out.extend_from_slice(&hasher.finish().0);
+        } else {
+            let unsorted_end = out.len();
+            out.push(b'{');
+            kept.for_each(|range| out.extend_from_within(range));
+            out.push(b'}');
+            out.drain(start..unsorted_end);
+        }
+        self.members.truncate(first_member);
+    }
+
+    /// Writes the string that starts here, all but its `END`.
+    #[inline(always)]
+    fn string(&mut self) -> Option<()> {
+        self.out.push(b's');
+        self.rest = &self.rest[1..];
+        loop {
+            let (plain, rest) = self.rest.split_at(plain_length(self.rest));
+            self.out.extend_from_slice(plain);
+            let (&special, rest) = rest.split_first()?;
+            self.rest = rest;
+            match special {
+                b'"' => return Some(()),
+                b'\\' => self.escape()?,
+                _ => return None,
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn end_string(&mut self, start: usize, fold: bool) {
+        if fold {
+            let text = self.out.split_off(start + 1);
+            self.out.extend_from_slice(&fold_if(true, &text));
+        }
+        self.out.push(END);
+    }
+
+    fn escape(&mut self) -> Option<()> {
+        let (&letter, rest) = self.rest.split_first()?;
+        self.rest = rest;
+        let byte = match letter {
+            b'"' | b'\\' | b'/' => letter,
+            b'b' => 0x08,
+            b'f' => 0x0c,
+            b'n' => b'\n',
+            b'r' => b'\r',
+            b't' => b'\t',
+            b'u' => return self.unicode_escape(),
+            _ => return None,
+        };
+        self.out.push(byte);
+        Some(())
+    }
+
+    fn unicode_escape(&mut self) -> Option<()> {
+        let unit = |text: &[u8]| hex::FromHex::from_hex(text.get(..4)?).ok();
+        let first = u16::from_be_bytes(unit(self.rest)?);
+        self.rest = &self.rest[4..];
+        let second = self.rest.strip_prefix(b"\\u").and_then(unit);
+        let units = [first].into_iter().chain(second.map(u16::from_be_bytes));
+        match char::decode_utf16(units).next()? {
+            Ok(letter) => {
+                self.rest = &self.rest[6 * (letter.len_utf16() - 1)..];
+                (self.out).extend_from_slice(letter.encode_utf8(&mut [0; 4]).as_bytes());
+            }
+            // Half a surrogate pair is well-formed JSON. It gets the bytes that UTF-8 leaves unused.
+            Err(_) => {
+                let low_six = |bits: u16| 0x80 | (bits & 0x3f) as u8;
+                self.out.extend([0xed, low_six(first >> 6), low_six(first)]);
+            }
+        }
+        Some(())
+    }
+
+    /// Passes over a value that is nested too deeply. `serde_json` does so without recursion.
+    fn skip_value(&mut self) -> Option<()> {
+        self.ambiguous = true;
+        let mut values = serde_json::Deserializer::from_slice(self.rest).into_iter::<IgnoredAny>();
+        values.next()?.ok()?;
+        let (skipped, rest) = self.rest.split_at(values.byte_offset());
+        self.out.extend_from_slice(skipped);
+        self.rest = rest;
+        Some(())
+    }
+
+    fn word(&mut self, word: &[u8]) -> Option<()> {
+        self.rest = self.rest.strip_prefix(word)?;
+        self.out.push(word[0]);
+        Some(())
+    }
+
+    /// Enters an array or object, and says whether it holds anything.
+    #[inline]
+    fn open(&mut self, close: u8) -> bool {
+        self.take();
+        let empty = self.peek() == Some(close);
+        if empty {
+            self.take();
+        }
+        !empty
+    }
+
+    /// Whether another element or member follows.
+    #[inline]
+    fn next_or_close(&mut self, close: u8) -> Option<bool> {
+        let byte = self.take()?;
+        (byte == b',' || byte == close).then_some(byte == b',')
+    }
+
+    #[inline]
+    fn peek(&mut self) -> Option<u8> {
+        while let [b' ' | b'\t' | b'\n' | b'\r', rest @ ..] = self.rest {
+            self.rest = rest;
+        }
+        self.rest.first().copied()
+    }
+
+    #[inline]
+    fn take(&mut self) -> Option<u8> {
+        let byte = self.peek()?;
+        self.rest = &self.rest[1..];
+        Some(byte)
+    }
+}
+
+/// The first eight of the `length` bytes that `text` starts with, ordered as those bytes are.
+#[inline]
+fn prefix(text: &[u8], length: usize) -> u64 {
+    let word = text.first_chunk().copied().unwrap_or_else(|| {
+        let mut padded = [0; 8];
+        padded[..text.len()].copy_from_slice(text);
+        padded
+    });
+    let beyond = u64::MAX.checked_shr(8 * length.min(8) as u32).unwrap_or(0);
+    u64::from_be_bytes(word) & !beyond
+}
+
+/// How many bytes come before the first quote, backslash or control character. Eight are tested
+/// at once: subtracting from each byte borrows into its top bit exactly where it was smaller.
+#[inline]
+fn plain_length(text: &[u8]) -> usize {
+    let each = |byte: u8| u64::from_ne_bytes([byte; 8]);
+    let below = |word: u64, byte: u8| word.wrapping_sub(each(byte)) & !word & each(0x80);
+    let (words, tail) = text.as_chunks();
+    for (index, &word) in words.iter().enumerate() {
+        let word = u64::from_le_bytes(word);
+        let found = below(word ^ each(b'"'), 1) | below(word ^ each(b'\\'), 1) | below(word, b' ');
+        if found != 0 {
+            return index * 8 + found.trailing_zeros() as usize / 8;
+        }
+    }
+    let is_plain = |byte: &&u8| !matches!(byte, b'"' | b'\\' | ..b' ');
+    words.len() * 8 + tail.iter().take_while(is_plain).count()
+}

@@ -1,0 +1,62 @@
+//! An answer on its way into a record, and back out.
+
+use bytes::{BufMut, Bytes};
+use http::{
+    HeaderMap, HeaderName, HeaderValue, StatusCode,
+    header::{CONTENT_LENGTH, DATE, LOCATION, SET_COOKIE, TRAILER},
+};
+
+use super::{
+    Done, Sealer, Unreadable,
+    encoding::{put_text, text},
+};
+use crate::{digest::RecordId, headers};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Answer {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    /// `None` if it was too large to keep, or did not arrive whole.
+    pub body: Option<Bytes>,
+}
+
+impl Answer {
+    pub fn without_body(&self) -> Self {
+        let body = None;
+        Self { body, ..self.clone() }
+    }
+
+    /// What a replay needs of this answer. Without its body, that is the status and `Location`.
+    pub fn to_done(&self, keep_cookies: bool, sealer: &Sealer, id: RecordId) -> Done {
+        let is_kept = |name: &HeaderName| match *name {
+            LOCATION => true,
+            DATE | CONTENT_LENGTH | TRAILER => false,
+            SET_COOKIE if !keep_cookies => false,
+            _ => self.body.is_some() && !headers::is_hop_by_hop(name),
+        };
+        let body = self.body.as_deref().unwrap_or_default();
+        let payload = sealer.seal(id, body.len() + 256, |out| {
+            for (name, value) in self.headers.iter().filter(|(name, _)| is_kept(name)) {
+                put_text(out, name.as_ref());
+                put_text(out, value.as_bytes());
+            }
+            put_text(out, b"");
+            out.put_slice(body);
+        });
+        Done { status: self.status, recovered: false, body_omitted: self.body.is_none(), payload }
+    }
+
+    pub fn from_done(done: &Done, sealer: &Sealer, id: RecordId) -> Result<Self, Unreadable> {
+        let mut input = sealer.open(id, &done.payload)?;
+        let mut headers = HeaderMap::with_capacity(8);
+        while let name = text(&mut input)?
+            && !name.is_empty()
+        {
+            let name = HeaderName::from_bytes(&name).map_err(|_| Unreadable)?;
+            let value = HeaderValue::from_maybe_shared(text(&mut input)?);
+            let value = value.map_err(|_| Unreadable)?;
+            headers.try_append(name, value).map_err(|_| Unreadable)?;
+        }
+        Ok(Self { status: done.status, headers, body: (!done.body_omitted).then_some(input) })
+    }
+}

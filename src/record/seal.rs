@@ -1,0 +1,79 @@
+//! Encrypts answers and checkpoints with XChaCha20-Poly1305, whose nonces are long enough to be
+//! drawn at random for any number of records.
+
+use std::{fmt, str::FromStr};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::{Buf, Bytes};
+use chacha20poly1305::{
+    KeyInit, XChaCha20Poly1305,
+    aead::{self, Aead},
+};
+
+use super::{Unreadable, encoding::array};
+use crate::digest::RecordId;
+
+const PLAIN: u8 = 0;
+const SEALED: u8 = 1;
+
+/// An answer or a checkpoint as it is stored, sealed or not.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Payload(pub(super) Bytes);
+
+#[derive(Clone, PartialEq)]
+pub struct SealingKey([u8; 32]);
+
+/// Seals with its first key, if it has any, and opens with each.
+pub struct Sealer(Vec<XChaCha20Poly1305>);
+
+impl Sealer {
+    pub fn new(keys: &[SealingKey]) -> Self {
+        let cipher = |key: &SealingKey| XChaCha20Poly1305::new(&key.0.into());
+        Self(keys.iter().map(cipher).collect())
+    }
+
+    /// Seals the roughly `size` bytes that `write` appends, so that they open only at `id`.
+    pub fn seal(&self, id: RecordId, size: usize, write: impl FnOnce(&mut Vec<u8>)) -> Payload {
+        let mut plain = Vec::with_capacity(size + 1);
+        plain.push(PLAIN);
+        write(&mut plain);
+        let Some(cipher) = self.0.first() else {
+            return Payload(plain.into());
+        };
+        let (msg, aad, nonce) = (&plain[1..], &id.0[..], rand::random::<[u8; 24]>());
+        // Only a message of 256 GiB fails. What is stored then is unreadable, and so stays held.
+        let sealed = cipher.encrypt(&nonce.into(), aead::Payload { msg, aad });
+        Payload([&[SEALED], &nonce[..], &sealed.unwrap_or_default()].concat().into())
+    }
+
+    pub fn open(&self, id: RecordId, payload: &Payload) -> Result<Bytes, Unreadable> {
+        let mut input = payload.0.clone();
+        match input.try_get_u8()? {
+            PLAIN => Ok(input),
+            SEALED => {
+                let nonce = array::<24>(&mut input)?.into();
+                let (msg, aad) = (&input[..], &id.0[..]);
+                let open = |c: &XChaCha20Poly1305| c.decrypt(&nonce, aead::Payload { msg, aad });
+                let plain = self.0.iter().find_map(|cipher| open(cipher).ok());
+                plain.map(Bytes::from).ok_or(Unreadable)
+            }
+            _ => Err(Unreadable),
+        }
+    }
+}
+
+impl FromStr for SealingKey {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bytes = BASE64_STANDARD.decode(text.trim()).ok();
+        let key = bytes.and_then(|bytes| bytes.try_into().ok()).map(Self);
+        key.ok_or("a key must be 32 bytes in base64; make one with `openssl rand -base64 32`")
+    }
+}
+
+impl fmt::Display for SealingKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(hidden)")
+    }
+}

@@ -1,0 +1,184 @@
+//! Starts the proxy, and stops it without losing a write.
+
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use tokio::{
+    runtime,
+    signal::unix::{Signal, SignalKind, signal},
+    time::timeout,
+};
+use tokio_util::task::TaskTracker;
+use tracing::{info, warn};
+
+use super::{
+    App,
+    forwarding::Peer,
+    handler,
+    listener::{Handler, Listener, bind},
+    reload,
+};
+use crate::{
+    admin,
+    body::{Body, BoxError},
+    config::{CallerPolicy, Config, Listen, Mode, Sources},
+    store::Location,
+    telemetry, tls,
+};
+
+const DEFAULT_MAX_THREADS: usize = 4;
+/// For the spool, large bodies and name lookups.
+const MAX_BLOCKING_THREADS: usize = 16;
+/// How long answers get to reach their clients once everything is stored.
+const LAST_ANSWERS: Duration = Duration::from_millis(500);
+
+pub struct Proxy(Arc<App>);
+struct Admin(Arc<App>);
+
+impl Handler for Proxy {
+    fn handle(
+        &self,
+        peer: &Peer,
+        request: Request<Incoming>,
+    ) -> impl Future<Output = Response<Body>> + use<> {
+        handler::handle(self.0.clone(), peer, request)
+    }
+}
+
+impl Handler for Admin {
+    fn handle(
+        &self,
+        _: &Peer,
+        request: Request<Incoming>,
+    ) -> impl Future<Output = Response<Body>> + use<> {
+        admin::handle(self.0.clone(), request)
+    }
+}
+
+/// Serves until SIGTERM or SIGINT.
+pub fn run(config: Config, sources: Sources) -> Result<(), BoxError> {
+    // Each request in flight takes two descriptors, and the usual soft limit is 1,024.
+    _ = rlimit::increase_nofile_limit(1 << 20);
+    telemetry::start(config.settings.log.format)?;
+    let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let threads = config.settings.server.threads.map(NonZeroUsize::get);
+    let threads = threads.unwrap_or(cores.min(DEFAULT_MAX_THREADS));
+    let mut builder = match threads {
+        1 => runtime::Builder::new_current_thread(),
+        _ => runtime::Builder::new_multi_thread(),
+    };
+    let runtime = (builder.worker_threads(threads).enable_all())
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .build()?;
+    let served = runtime.block_on(serve(config, sources));
+    runtime.shutdown_background();
+    telemetry::flush();
+    served
+}
+
+async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
+    // Before anything listens, or a signal could still kill a proxy that seems to be up.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let hangup = signal(SignalKind::hangup())?;
+    // A file size limit must fail the one write that meets it, and not end the process.
+    let _file_too_large = signal(SignalKind::from_raw(SIGXFSZ))?;
+
+    let server = config.settings.server.clone();
+    let tls = server.tls.as_ref().map(tls::server).transpose()?;
+    let listen = |Listen(address), setting| {
+        bind(address).map_err(|error| format!("cannot listen on {address} ({setting}): {error}"))
+    };
+    let proxy = listen(server.listen, "server.listen")?;
+    let admin = listen(config.settings.admin.listen, "admin.listen")?;
+    let store = config.location.to_string();
+    let is_default_store = matches!(config.location, Location::Embedded { is_default: true, .. });
+    let app = Arc::new(App::new(config)?);
+
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    info!(
+        "idemproxy {} is listening on {scheme}://{}",
+        env!("CARGO_PKG_VERSION"),
+        proxy.local_addr()?
+    );
+    info!("the admin port is http://{}", admin.local_addr()?);
+    info!("forwarding to {}", app.settings.origin);
+    info!("the store is {store}");
+    announce(&app, is_default_store);
+
+    let patience = server.header_timeout.0;
+    let admin = Listener::start(admin, Admin(app.clone()), None, patience, TaskTracker::new());
+    let proxy = Listener::start(proxy, Proxy(app.clone()), tls, patience, app.connections.clone());
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        () = reload::watch(app.clone(), proxy.clone(), sources, hangup) => {}
+    }
+    stop(&app, &proxy, interrupt).await;
+    // Last, because a backend may be saving checkpoints until its writes are over.
+    _ = timeout(LAST_ANSWERS, admin.close()).await;
+    app.guard.store.close().await;
+    info!("stopped");
+    Ok(())
+}
+
+/// The same number on Linux and macOS.
+const SIGXFSZ: i32 = 25;
+
+async fn stop(app: &App, proxy: &Listener<Proxy>, mut interrupt: Signal) {
+    info!("draining");
+    let drain = async {
+        app.drain().await;
+        proxy.close().await;
+        app.drain().await;
+    };
+    let is_drained = tokio::select! {
+        drained = timeout(app.settings.server.drain_timeout.0, drain) => drained.is_ok(),
+        _ = interrupt.recv() => false,
+    };
+    if !is_drained {
+        warn!("no longer waiting; any write that is still open becomes unknown");
+        proxy.stop.cancel();
+        app.guard.abandon();
+        _ = timeout(app.settings.store.timeout.0 * 2, app.drain()).await;
+        _ = timeout(LAST_ANSWERS, proxy.close()).await;
+    }
+}
+
+/// Says who counts as one caller, and warns of what would surprise later.
+fn announce(app: &App, is_default_store: bool) {
+    let mut described = Vec::new();
+    for route in (app.routes.load().iter().rev()).filter(|route| route.policy.mode != Mode::Off) {
+        let callers = describe(&route.policy.caller);
+        if !described.contains(&callers) {
+            info!(route = route.label, "{callers}");
+            described.push(callers);
+        }
+    }
+    if is_default_store && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
+        warn!(
+            "the default embedded store is in use under Kubernetes: replicas do not share it, and \
+             it ends with the pod; set store.url"
+        );
+    }
+    if let Err(error) = app.spool.check() {
+        warn!(%error, "server.spool_dir is not writable; large guarded bodies will be refused");
+    }
+}
+
+fn describe(caller: &CallerPolicy) -> String {
+    let headers = caller.headers.iter().map(|name| format!("header {name}"));
+    let cookies = caller.cookies.iter().map(|name| format!("cookie {name}"));
+    let credentials = headers.chain(cookies).collect::<Vec<_>>().join(", ");
+    match (&caller.jwt, &caller.lookup) {
+        (Some(jwt), _) => {
+            format!("callers are identified by the {} claim of their token", jwt.claim)
+        }
+        (_, Some(lookup)) => {
+            format!("callers are identified by GET {} with {credentials}", lookup.get)
+        }
+        _ if credentials.is_empty() => "all requests count as one caller".into(),
+        _ => format!("callers are identified by {credentials}"),
+    }
+}

@@ -1,0 +1,170 @@
+//! Accepts connections and speaks HTTP/1.1 or HTTP/2 on them.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::SocketAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use arc_swap::ArcSwapOption;
+use http::{Request, Response};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto::Builder,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket, TcpStream},
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::forwarding::Peer;
+use crate::{body::Body, telemetry::warn_throttled};
+
+const BACKLOG: u32 = 4096;
+/// Limits a request's headers, and how much of a body is buffered in each direction.
+const MAX_BUFFER: u32 = 64 << 10;
+const MAX_STREAMS: u32 = 256;
+const STREAM_WINDOW: u32 = 128 << 10;
+const CONNECTION_WINDOW: u32 = 1 << 20;
+/// Out of file descriptors, connections wait in the backlog while others finish.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// Answers the requests of one listener.
+pub trait Handler: Send + Sync + 'static {
+    fn handle(
+        &self,
+        peer: &Peer,
+        request: Request<Incoming>,
+    ) -> impl Future<Output = Response<Body>> + Send + 'static + use<Self>;
+}
+
+pub struct Listener<H> {
+    handler: H,
+    http: Builder<TokioExecutor>,
+    header_timeout: Duration,
+    pub tls: ArcSwapOption<TlsAcceptor>,
+    /// Closes the socket, and each connection after its current requests.
+    pub stop: CancellationToken,
+    pub connections: TaskTracker,
+}
+
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+impl<H: Handler> Listener<H> {
+    pub fn start(
+        socket: TcpListener,
+        handler: H,
+        tls: Option<TlsAcceptor>,
+        header_timeout: Duration,
+        connections: TaskTracker,
+    ) -> Arc<Self> {
+        let mut http = Builder::new(TokioExecutor::new());
+        http.http1()
+            .timer(TokioTimer::new())
+            .header_read_timeout(header_timeout)
+            .max_buf_size(MAX_BUFFER as usize)
+            .preserve_header_case(true)
+            .title_case_headers(true);
+        http.http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(header_timeout)
+            .max_header_list_size(MAX_BUFFER)
+            .max_send_buf_size(MAX_BUFFER as usize)
+            .max_concurrent_streams(MAX_STREAMS)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
+        let listener = Arc::new(Self {
+            handler,
+            http,
+            header_timeout,
+            tls: ArcSwapOption::from_pointee(tls),
+            stop: CancellationToken::new(),
+            connections,
+        });
+        listener.connections.spawn(listener.clone().accept(socket));
+        listener
+    }
+
+    /// Stops accepting, and returns when every connection has ended.
+    pub async fn close(&self) {
+        self.stop.cancel();
+        self.connections.close();
+        self.connections.wait().await;
+    }
+
+    async fn accept(self: Arc<Self>, socket: TcpListener) {
+        while let Some(accepted) = self.stop.run_until_cancelled(socket.accept()).await {
+            match accepted {
+                Ok((stream, address)) => self.spawn(stream, address),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    warn_throttled!(%error, "cannot accept a connection");
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    fn spawn(self: &Arc<Self>, stream: TcpStream, address: SocketAddr) {
+        _ = stream.set_nodelay(true);
+        let this = self.clone();
+        match self.tls.load_full() {
+            None => self.connections.spawn(this.serve(stream, Peer::new(address, false))),
+            Some(tls) => self.connections.spawn(async move {
+                let handshake = timeout(this.header_timeout, tls.accept(stream));
+                if let Some(Ok(Ok(stream))) = this.stop.run_until_cancelled(handshake).await {
+                    this.serve(stream, Peer::new(address, true)).await;
+                }
+            }),
+        };
+    }
+
+    /// A connection's errors are its client's doing, and are not logged.
+    async fn serve(
+        self: Arc<Self>,
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        peer: Peer,
+    ) {
+        let has_spoken = AtomicBool::new(false);
+        let service = service_fn(|request| {
+            has_spoken.store(true, Relaxed);
+            let response = self.handler.handle(&peer, request);
+            async { Ok::<_, Infallible>(response.await) }
+        });
+        let mut connection =
+            pin!((self.http).serve_connection_with_upgrades(TokioIo::new(io), service));
+        // hyper's own timeout starts only once it knows the protocol.
+        let is_silent = async {
+            sleep(self.header_timeout).await;
+            !has_spoken.load(Relaxed)
+        };
+        let stop = self.stop.child_token();
+        tokio::select! {
+            biased;
+            _ = &mut connection => {}
+            true = is_silent => {}
+            () = stop.cancelled() => {
+                connection.as_mut().graceful_shutdown();
+                _ = connection.await;
+            }
+        }
+    }
+}

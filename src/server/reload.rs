@@ -1,0 +1,98 @@
+//! Takes up new routes and certificates while the proxy runs.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{signal::unix::Signal, task::spawn_blocking, time::timeout};
+use tracing::{error, info, warn};
+
+use super::{App, lifecycle::Proxy, listener::Listener};
+use crate::{
+    body::BoxError,
+    config::{Config, Mode, Settings, Sources, Tls},
+    route::Routes,
+    tls,
+};
+
+const CERTIFICATE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Reloads the file on SIGHUP, and the certificate whenever its files change. Never returns.
+pub async fn watch(
+    app: Arc<App>,
+    listener: Arc<Listener<Proxy>>,
+    sources: Sources,
+    mut hangup: Signal,
+) {
+    let (mut files, mut contents) = (app.settings.server.tls.clone(), None);
+    loop {
+        if timeout(CERTIFICATE_INTERVAL, hangup.recv()).await.is_ok() {
+            let reloaded = reload(&app, sources.clone()).await;
+            app.metrics.reload_success.set(reloaded.is_ok().into());
+            match reloaded {
+                Ok(tls) => files = files.map(|old| tls.unwrap_or(old)),
+                Err(error) => error!(%error, "the reload failed; keeping the old settings"),
+            }
+        }
+        let Some(files) = &files else { continue };
+        // Contents and not times, since Kubernetes replaces a mounted Secret by moving a link.
+        let read = |Tls { cert, key }| move || [cert, key].map(|path| tls::read(&path));
+        let latest = spawn_blocking(read(files.clone())).await.ok();
+        if latest != contents {
+            let is_change = std::mem::replace(&mut contents, latest).is_some();
+            let acceptor = tls::server(files);
+            app.metrics.reload_success.set(acceptor.is_ok().into());
+            match acceptor.map(|new| listener.tls.store(Some(Arc::new(new)))) {
+                Ok(()) if is_change => info!("reloaded the certificate"),
+                Ok(()) => {}
+                Err(error) => error!(error, "the new certificate is unusable; keeping the old one"),
+            }
+        }
+    }
+}
+
+/// Returns where the certificate is now.
+async fn reload(app: &App, sources: Sources) -> Result<Option<Tls>, BoxError> {
+    let Config { settings, routes, .. } = spawn_blocking(move || Config::load(&sources)).await??;
+    let old = app.routes.swap(Arc::new(routes));
+    let readdressed = readdressed(&old, &app.routes.load());
+    if !readdressed.is_empty() || settings.store.namespace != app.settings.store.namespace {
+        warn!(
+            routes = ?readdressed,
+            "settings that address records have changed; a retry of an earlier write may not \
+             find its record, and may run again"
+        );
+    }
+    let sections = needing_restart(&app.settings, settings.clone());
+    if !sections.is_empty() {
+        warn!(?sections, "these changes take effect only after a restart");
+    }
+    info!("reloaded the routes");
+    Ok(settings.server.tls)
+}
+
+/// The routes under which the same request may now have another record or fingerprint.
+fn readdressed(old: &Routes, new: &Routes) -> Vec<String> {
+    let mut labels = Vec::new();
+    for route in old.iter().chain(new.iter()) {
+        let [old, new] = [old, new].map(|routes| routes.covering(route));
+        let is_changed =
+            old.policy.addressing() != new.policy.addressing() || !old.spells_like(new);
+        if old.policy.mode == Mode::Enforce && is_changed && !labels.contains(&route.label) {
+            labels.push(route.label.clone());
+        }
+    }
+    labels
+}
+
+fn needing_restart(old: &Settings, mut new: Settings) -> Vec<&'static str> {
+    if old.server.tls.is_some() && new.server.tls.is_some() {
+        new.server.tls.clone_from(&old.server.tls);
+    }
+    let changes = [
+        (old.server != new.server).then_some("server"),
+        (old.admin != new.admin).then_some("admin"),
+        (old.upstream != new.upstream).then_some("upstream"),
+        (old.store != new.store).then_some("store"),
+        (old.log != new.log).then_some("log"),
+    ];
+    changes.into_iter().flatten().collect()
+}

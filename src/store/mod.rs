@@ -1,0 +1,205 @@
+//! A few atomic operations on single keys. The rules that use them are written once, in `guard`.
+
+#[cfg(test)]
+mod contract;
+pub mod redis;
+mod sqlite;
+
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use self::{redis::Redis, sqlite::Sqlite};
+use crate::{
+    config,
+    digest::{CallId, RecordId},
+    telemetry::Metrics,
+};
+
+/// A scan returns at least this much of each value: all but the end of its answer or checkpoint.
+pub const HEAD_SIZE: usize = 2048;
+/// About how many entries one step of a scan looks at.
+const SCAN_STEP: usize = 200;
+/// A tally outlasts its UTC day by more than a day.
+const TALLY_LIFE: Duration = Duration::from_secs(49 * 3600);
+
+/// Every operation is safe to repeat, since one that failed may still have run.
+pub trait Store: Send + Sync + 'static {
+    /// Stores a value if there is none; otherwise returns the one that is there, which is this
+    /// very value if the operation was repeated.
+    fn insert(&self, at: Address, put: Put) -> impl Reply<Option<Bytes>>;
+
+    fn read(&self, at: Address) -> impl Reply<Option<Entry>>;
+
+    /// Replaces the value, or with `None` deletes it, if it still has this stamp.
+    fn swap(&self, at: Address, stamp: Stamp, put: Option<Put>) -> impl Reply<bool>;
+
+    /// Waits until the value is on as many replicas as configured. `false` if it has changed.
+    fn replicate(&self, at: Address, stamp: Stamp) -> impl Reply<bool>;
+
+    /// Raises `claim`'s share of a tally to `amount`, unless the total would then pass `limit`.
+    fn add_share(&self, at: Address, claim: CallId, amount: u64, limit: u64) -> impl Reply<bool>;
+
+    fn remove_share(&self, at: Address, claim: CallId) -> impl Reply<()>;
+
+    /// One step through [`Space::Records`]. An entry that exists throughout comes at least once.
+    fn scan(&self, cursor: Option<String>) -> impl Reply<Page>;
+}
+
+pub trait Reply<T>: Future<Output = Result<T, StoreError>> + Send {}
+
+impl<T, F: Future<Output = Result<T, StoreError>> + Send> Reply<T> for F {}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Address(pub Space, pub RecordId);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Space {
+    /// Enforced records, and references.
+    Records = b'r',
+    Observed = b'o',
+    Tallies = b'q',
+}
+
+/// The start of a value, which differs from one write to the next.
+pub type Stamp = [u8; 9];
+
+/// Pads a value that is too short to have one, so that even that can be deleted.
+pub fn stamp_of(value: &[u8]) -> Stamp {
+    std::array::from_fn(|index| value.get(index).copied().unwrap_or(0))
+}
+
+#[derive(Clone, Debug)]
+pub struct Put {
+    pub value: Bytes,
+    /// `None` keeps it for ever.
+    pub life: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub value: Bytes,
+    /// What remains of its time to live.
+    pub life: Option<Duration>,
+    /// The store's clock, as time since the epoch.
+    pub now: Duration,
+}
+
+pub struct Page {
+    pub entries: Vec<(RecordId, Entry)>,
+    pub next: Option<String>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("{0}")]
+    NotApplied(String),
+    /// The operation may have run, or may run yet.
+    #[error("{0}")]
+    MaybeApplied(String),
+    #[error("a stored value cannot be read or decrypted")]
+    Unreadable,
+    #[error("the cursor is not one that this store gave out")]
+    BadCursor,
+}
+
+impl From<crate::record::Unreadable> for StoreError {
+    fn from(_: crate::record::Unreadable) -> Self {
+        Self::Unreadable
+    }
+}
+
+pub enum Location {
+    Embedded { path: PathBuf, is_default: bool },
+    Redis(Box<redis::Target>),
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Embedded { path, .. } => write!(f, "embedded, in {}", path.display()),
+            Self::Redis(target) => target.fmt(f),
+        }
+    }
+}
+
+/// The configured store, with each operation measured.
+pub struct Backend {
+    kind: Kind,
+    metrics: Arc<Metrics>,
+}
+
+enum Kind {
+    Embedded(Sqlite),
+    Redis(Redis),
+}
+
+impl Backend {
+    /// Redis need not be up yet.
+    pub fn open(
+        location: Location,
+        settings: &config::Store,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self, String> {
+        let kind = match location {
+            Location::Embedded { path, .. } => {
+                Kind::Embedded(Sqlite::open(&path, settings, metrics.clone()).map_err(|cause| {
+                    format!("cannot open the store {}: {cause}", path.display())
+                })?)
+            }
+            Location::Redis(target) => Kind::Redis(Redis::new(*target, settings, metrics.clone())),
+        };
+        Ok(Self { kind, metrics })
+    }
+
+    /// Leaves the embedded store as a single file.
+    pub async fn close(&self) {
+        if let Kind::Embedded(store) = &self.kind {
+            store.close().await;
+        }
+    }
+}
+
+macro_rules! delegate {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        async fn $name(&self, $($argument: $type),*) -> Result<$output, StoreError> {
+            let started = Instant::now();
+            let result = match &self.kind {
+                Kind::Embedded(store) => store.$name($($argument),*).await,
+                Kind::Redis(store) => store.$name($($argument),*).await,
+            };
+            self.metrics.store_operation(started, result.as_ref().err());
+            result
+        }
+    )*};
+}
+
+impl Store for Backend {
+    delegate! {
+        fn insert(at: Address, put: Put) -> Option<Bytes>;
+        fn read(at: Address) -> Option<Entry>;
+        fn swap(at: Address, stamp: Stamp, put: Option<Put>) -> bool;
+        fn add_share(at: Address, claim: CallId, amount: u64, limit: u64) -> bool;
+        fn remove_share(at: Address, claim: CallId) -> ();
+        fn scan(cursor: Option<String>) -> Page;
+    }
+
+    async fn replicate(&self, at: Address, stamp: Stamp) -> Result<bool, StoreError> {
+        match &self.kind {
+            Kind::Redis(store) if store.waits_for_replicas() => {
+                let started = Instant::now();
+                let result = Box::pin(store.replicate(at, stamp)).await;
+                self.metrics.store_operation(started, result.as_ref().err());
+                result
+            }
+            _ => Ok(true),
+        }
+    }
+}
+
+/// Whole milliseconds, and never none, which stores would take for "expired" or refuse.
+fn millis(life: Duration) -> i64 {
+    (life.as_millis() as i64).max(1)
+}

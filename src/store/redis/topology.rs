@@ -1,0 +1,258 @@
+//! Keeps track of which node is the primary for each key, and of how those nodes are.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use redis::{InfoDict, ServerError, Value, cmd};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout},
+};
+use tracing::{info, warn};
+
+use super::{
+    node::{Node, refused},
+    parse,
+    target::{Layout, Target},
+};
+use crate::{config, store::StoreError, sync::lock, telemetry::Metrics};
+
+const LAST_SLOT: u16 = 16_383;
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// Failing requests bring the next check forward, but no closer than this to the last.
+const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+const EVICTION_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Topology {
+    target: Target,
+    pub timeout: Duration,
+    pub wait_replicas: u16,
+    seeds: Vec<Arc<Node>>,
+    /// The data nodes that have been named, by host and port.
+    nodes: Mutex<HashMap<(String, u16), Arc<Node>>>,
+    /// In the order of their slots. Empty until a sentinel or the cluster has answered.
+    shards: watch::Sender<Vec<Shard>>,
+    check_requested: Notify,
+}
+
+struct Shard {
+    last_slot: u16,
+    primary: Arc<Node>,
+}
+
+impl Topology {
+    pub fn new(target: Target, settings: &config::Store) -> Self {
+        let timeout = settings.timeout.0;
+        let seed = |client: &redis::Client| Node::new(client.clone(), timeout);
+        let seeds: Vec<_> = target.seeds.iter().map(seed).collect();
+        let shards = match target.layout {
+            Layout::Single => seeds.iter().cloned().map(Shard::whole).collect(),
+            Layout::Sentinel { .. } | Layout::Cluster => Vec::new(),
+        };
+        Self {
+            target,
+            timeout,
+            wait_replicas: settings.wait_replicas,
+            seeds,
+            nodes: Mutex::default(),
+            shards: watch::Sender::new(shards),
+            check_requested: Notify::new(),
+        }
+    }
+
+    /// Waits for as long as none is known.
+    pub async fn primary(&self, key: &[u8]) -> Arc<Node> {
+        let find = |shards: &[Shard]| {
+            let index = match shards {
+                [_] => 0,
+                _ => {
+                    let slot = crc16::State::<crc16::XMODEM>::calculate(key) & LAST_SLOT;
+                    shards.partition_point(|shard| shard.last_slot < slot)
+                }
+            };
+            shards.get(index).map(|shard| shard.primary.clone())
+        };
+        loop {
+            if let Some(primary) = find(&self.shards.borrow()) {
+                return primary;
+            }
+            _ = (self.shards.subscribe().wait_for(|s| find(s).is_some())).await;
+        }
+    }
+
+    /// Each primary once, in the order of its first slot.
+    pub async fn primaries(&self) -> Result<Vec<Arc<Node>>, StoreError> {
+        let known = timeout(self.timeout, self.primary(b"")).await;
+        known.map_err(|_| StoreError::NotApplied("no Redis primary is known".into()))?;
+        Ok(self.known_primaries())
+    }
+
+    /// The node that a `MOVED` or `ASK` error names.
+    pub fn redirected(&self, from: &Node, error: &ServerError) -> Result<Arc<Node>, StoreError> {
+        let address = (error.details()).and_then(|d| d.split_once(' ')?.1.rsplit_once(':'));
+        let named = address.and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (Layout::Cluster, Some((host, port))) = (&self.target.layout, named) else {
+            let cause = format!("{}; is store.cluster set?", refused(error));
+            return Err(StoreError::NotApplied(cause));
+        };
+        self.check_soon();
+        self.node(from, host, port)
+    }
+
+    pub fn check_soon(&self) {
+        self.check_requested.notify_one();
+    }
+
+    /// Follows failovers and resharding, and reports the store's health. Never returns.
+    pub async fn watch(self: Arc<Self>, metrics: Arc<Metrics>) {
+        let (mut was_up, mut eviction_checked) = (None, None::<Instant>);
+        // Moves on after each failure, because an informant may be down, cut off or out of date.
+        let mut informant = 0;
+        loop {
+            let (discovered, pinged) = (self.discover(informant).await, self.ping().await);
+            informant += usize::from(discovered.is_err() || pinged.is_err());
+            match &pinged {
+                Ok(()) if was_up != Some(true) => info!("the store is reachable"),
+                Err(error) if was_up != Some(false) => {
+                    let error = discovered.as_ref().err().unwrap_or(error);
+                    warn!(%error, "the store is unreachable; guarded writes wait for its return");
+                }
+                _ => {}
+            }
+            was_up = Some(pinged.is_ok());
+            metrics.store_up.set(pinged.is_ok().into());
+            if pinged.is_err() || matches!(discovered, Ok(true)) {
+                eviction_checked = None;
+            }
+            if pinged.is_ok()
+                && eviction_checked.is_none_or(|at| at.elapsed() > EVICTION_CHECK_INTERVAL)
+            {
+                self.check_eviction(&metrics).await;
+                eviction_checked = Some(Instant::now());
+            }
+            sleep(MIN_CHECK_INTERVAL).await;
+            if discovered.is_ok() {
+                _ = timeout(CHECK_INTERVAL, self.check_requested.notified()).await;
+            }
+        }
+    }
+
+    /// Asks one node where the data is, and says whether the primaries have changed.
+    async fn discover(&self, informant: usize) -> Result<bool, StoreError> {
+        let mut informants = self.seeds.clone();
+        let shards = match &self.target.layout {
+            Layout::Single => return Ok(false),
+            Layout::Sentinel { master } => {
+                let sentinel = &informants[informant % informants.len()];
+                let mut question = cmd("SENTINEL");
+                let question = question.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
+                let unknown = || format!("the sentinel {} has no {master:?}", sentinel.address);
+                let named: Option<(String, u16)> = sentinel.ask(question).await?;
+                let (host, port) = named.ok_or_else(|| StoreError::NotApplied(unknown()))?;
+                vec![Shard::whole(self.node(sentinel, &host, port)?)]
+            }
+            Layout::Cluster => {
+                informants.extend(self.known_primaries());
+                self.slots(&informants[informant % informants.len()]).await?
+            }
+        };
+        let addresses = |nodes: Vec<Arc<Node>>| -> Vec<String> {
+            nodes.iter().map(|node| node.address.clone()).collect()
+        };
+        let before = addresses(self.known_primaries());
+        self.shards.send_replace(shards);
+        lock(&self.nodes).retain(|_, node| Arc::strong_count(node) > 1);
+        let primaries = addresses(self.known_primaries());
+        if primaries != before {
+            info!(?primaries, "found the Redis primaries");
+        }
+        Ok(primaries != before)
+    }
+
+    async fn slots(&self, informant: &Node) -> Result<Vec<Shard>, StoreError> {
+        let ranges: Vec<Vec<Value>> = informant.ask(cmd("CLUSTER").arg("SLOTS")).await?;
+        let mut shards = Vec::new();
+        for range in ranges {
+            let mut fields = range.into_iter().skip(1);
+            let last_slot = parse(fields.next())?;
+            let mut primary = parse::<Vec<Value>>(fields.next())?.into_iter();
+            let host: Option<String> = parse(primary.next())?;
+            let primary =
+                self.node(informant, &host.unwrap_or_default(), parse(primary.next())?)?;
+            shards.push(Shard { last_slot, primary });
+        }
+        shards.sort_by_key(|shard| shard.last_slot);
+        match shards.is_empty() {
+            true => Err(StoreError::NotApplied("the cluster has no slots".into())),
+            false => Ok(shards),
+        }
+    }
+
+    /// An empty `host` is that of the node which named it.
+    fn node(&self, named_by: &Node, host: &str, port: u16) -> Result<Arc<Node>, StoreError> {
+        let host = match (host, named_by.address.rsplit_once(':')) {
+            ("", Some((same_host, _))) => same_host,
+            _ => host,
+        };
+        let mut nodes = lock(&self.nodes);
+        if let Some(node) = nodes.get(&(host.to_owned(), port)) {
+            return Ok(node.clone());
+        }
+        let client = (self.target.data_client(host, port)).map_err(StoreError::NotApplied)?;
+        let node = Node::new(client, self.timeout);
+        nodes.insert((host.to_owned(), port), node.clone());
+        Ok(node)
+    }
+
+    fn known_primaries(&self) -> Vec<Arc<Node>> {
+        let mut primaries = Vec::new();
+        for Shard { primary, .. } in &*self.shards.borrow() {
+            if !primaries.iter().any(|known| Arc::ptr_eq(known, primary)) {
+                primaries.push(primary.clone());
+            }
+        }
+        primaries
+    }
+
+    async fn ping(&self) -> Result<(), StoreError> {
+        let primaries = self.known_primaries();
+        if primaries.is_empty() {
+            return Err(StoreError::NotApplied("no Redis primary is known".into()));
+        }
+        for node in primaries {
+            node.ask::<Value>(&mut cmd("PING")).await?;
+        }
+        Ok(())
+    }
+
+    /// Reads `INFO`, because managed services block `CONFIG`.
+    async fn check_eviction(&self, metrics: &Metrics) {
+        let mut may_evict = false;
+        for node in self.known_primaries() {
+            let info = node.ask::<InfoDict>(cmd("INFO").arg("memory")).await.ok();
+            let policy = info.and_then(|info| info.get::<String>("maxmemory_policy"));
+            if let Some(policy) = policy.filter(|policy| policy != "noeviction") {
+                may_evict = true;
+                if metrics.store_may_evict.get() == 0 {
+                    warn!(
+                        node = node.address,
+                        policy,
+                        "Redis may evict records, and their writes could then run twice; \
+                         set maxmemory-policy to noeviction"
+                    );
+                }
+            }
+        }
+        metrics.store_may_evict.set(may_evict.into());
+    }
+}
+
+impl Shard {
+    fn whole(primary: Arc<Node>) -> Self {
+        let last_slot = LAST_SLOT;
+        Self { last_slot, primary }
+    }
+}

@@ -1,0 +1,235 @@
+//! The embedded store: one SQLite file.
+
+mod writer;
+
+use std::{fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+
+use self::writer::Writer;
+use super::{
+    Address, Entry, HEAD_SIZE, Page, Put, SCAN_STEP, Space, Stamp, Store, StoreError, TALLY_LIFE,
+    millis, stamp_of,
+};
+use crate::{
+    body::BoxError,
+    config,
+    digest::{CallId, RecordId},
+    telemetry::Metrics,
+};
+
+/// "idpx", which tells this file from other SQLite databases.
+const APPLICATION_ID: i64 = 0x6964_7078;
+const SCHEMA_VERSION: i64 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS entries (key BLOB NOT NULL UNIQUE, expires INTEGER, value BLOB NOT NULL);
+    CREATE INDEX IF NOT EXISTS entries_by_expiry ON entries (expires);
+    CREATE TABLE IF NOT EXISTS shares (
+        tally BLOB, claim BLOB, amount INTEGER NOT NULL, expires INTEGER NOT NULL,
+        PRIMARY KEY (tally, claim)
+    ) WITHOUT ROWID;
+    CREATE INDEX IF NOT EXISTS shares_by_expiry ON shares (expires);";
+/// The `claim` of the row that holds a tally's total.
+const TOTAL: &[u8] = b"";
+/// The most expired rows of each table that one transaction removes.
+const PURGE_STEP: usize = 256;
+
+pub struct Sqlite {
+    writer: Writer,
+    namespace: String,
+}
+
+impl Sqlite {
+    pub fn open(
+        path: &Path,
+        settings: &config::Store,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self, BoxError> {
+        // Answers are private. SQLite gives its side files the same mode.
+        let mut options = OpenOptions::new();
+        options.create(true).append(true).mode(0o600).open(path)?;
+        let connection = Connection::open(path)?;
+        let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
+        match (pragma("application_id")?, pragma("user_version")?) {
+            (APPLICATION_ID, SCHEMA_VERSION) => {}
+            (APPLICATION_ID, _) => return Err("it was written by a later idemproxy".into()),
+            (0, 0) if pragma("schema_version")? == 0 => {}
+            _ => return Err("it is some other program's database".into()),
+        }
+        connection.execute_batch(&format!(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
+             PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 4096;
+             BEGIN IMMEDIATE; {SCHEMA}
+             PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION};
+             COMMIT;"
+        ))?;
+        Ok(Self {
+            writer: Writer::start(connection, settings.timeout.0, purge, metrics)?,
+            namespace: settings.namespace.clone(),
+        })
+    }
+
+    pub async fn close(&self) {
+        self.writer.close().await;
+    }
+
+    /// No namespace contains a zero byte, so the keys of each sort together.
+    fn key(&self, Address(space, id): Address) -> Vec<u8> {
+        [self.namespace.as_bytes(), &[0, space as u8], &id.0].concat()
+    }
+}
+
+impl Store for Sqlite {
+    async fn insert(&self, at: Address, put: Put) -> Result<Option<Bytes>, StoreError> {
+        let key = self.key(at);
+        let insert = move |db: &Connection, now| {
+            let found = read(db, &key, now)?;
+            if found.is_none() {
+                // The row of an expired value may still be there.
+                let sql = "INSERT OR REPLACE INTO entries (key, expires, value) VALUES (?, ?, ?)";
+                (db.prepare_cached(sql)?).execute((&key, expiry(&put, now), &*put.value))?;
+            }
+            Ok(found.map(|(_, entry)| entry.value))
+        };
+        self.writer.run(insert).await
+    }
+
+    async fn read(&self, at: Address) -> Result<Option<Entry>, StoreError> {
+        let key = self.key(at);
+        let found = self.writer.run(move |db, now| read(db, &key, now)).await?;
+        Ok(found.map(|(_, entry)| entry))
+    }
+
+    async fn swap(&self, at: Address, stamp: Stamp, put: Option<Put>) -> Result<bool, StoreError> {
+        let key = self.key(at);
+        let swap = move |db: &Connection, now| {
+            let found = read(db, &key, now)?.filter(|(_, entry)| stamp_of(&entry.value) == stamp);
+            let changed = match (found, &put) {
+                (None, _) => 0,
+                (Some((row, _)), None) => {
+                    (db.prepare_cached("DELETE FROM entries WHERE rowid = ?")?).execute([row])?
+                }
+                (Some((row, _)), Some(put)) => db
+                    .prepare_cached("UPDATE entries SET expires = ?, value = ? WHERE rowid = ?")?
+                    .execute((expiry(put, now), &*put.value, row))?,
+            };
+            Ok(changed == 1)
+        };
+        self.writer.run(swap).await
+    }
+
+    async fn replicate(&self, _: Address, _: Stamp) -> Result<bool, StoreError> {
+        Ok(true)
+    }
+
+    async fn add_share(
+        &self,
+        at: Address,
+        claim: CallId,
+        amount: u64,
+        limit: u64,
+    ) -> Result<bool, StoreError> {
+        let tally = self.key(at);
+        let add = move |db: &Connection, now| {
+            let more = amount as i64 - share(db, &tally, &claim.0)?;
+            let total = share(db, &tally, TOTAL)? + more;
+            if more > 0 && total <= limit as i64 {
+                set_share(db, &tally, &claim.0, amount as i64, now)?;
+                set_share(db, &tally, TOTAL, total, now)?;
+            }
+            Ok(more <= 0 || total <= limit as i64)
+        };
+        self.writer.run(add).await
+    }
+
+    async fn remove_share(&self, at: Address, claim: CallId) -> Result<(), StoreError> {
+        let tally = self.key(at);
+        let remove = move |db: &Connection, now| {
+            let held = share(db, &tally, &claim.0)?;
+            let sql = "DELETE FROM shares WHERE tally = ? AND claim = ?";
+            if db.prepare_cached(sql)?.execute((&tally, &claim.0))? > 0 {
+                set_share(db, &tally, TOTAL, share(db, &tally, TOTAL)? - held, now)?;
+            }
+            Ok(())
+        };
+        self.writer.run(remove).await
+    }
+
+    async fn scan(&self, cursor: Option<String>) -> Result<Page, StoreError> {
+        let first = cursor.map_or(Ok(RecordId([0; 16])), |cursor| cursor.parse());
+        let ends = [first.map_err(|_| StoreError::BadCursor)?, RecordId([0xff; 16])];
+        let [first, last] = ends.map(|id| self.key(Address(Space::Records, id)));
+        let scan = move |db: &Connection, now| {
+            let mut select = db.prepare_cached(
+                "SELECT substr(key, -16), expires, substr(value, 1, ?) FROM entries
+                 WHERE key BETWEEN ? AND ? ORDER BY key LIMIT ?",
+            )?;
+            let arguments = params![HEAD_SIZE as i64, first, last, SCAN_STEP as i64 + 1];
+            let rows = select.query_map(arguments, |r| Ok((RecordId(r.get(0)?), entry(r, now)?)));
+            rows?.collect::<Result<Vec<_>, _>>()
+        };
+        let mut entries = self.writer.run(scan).await?;
+        let next = entries.get(SCAN_STEP).map(|(id, _)| id.to_string());
+        entries.truncate(SCAN_STEP);
+        entries.retain(|(_, entry)| is_live(entry));
+        Ok(Page { entries, next })
+    }
+}
+
+/// The live entry under `key`, with its row id.
+fn read(db: &Connection, key: &[u8], now: i64) -> rusqlite::Result<Option<(i64, Entry)>> {
+    let mut select =
+        db.prepare_cached("SELECT rowid, expires, value FROM entries WHERE key = ?")?;
+    let found = select.query_row([key], |row| Ok((row.get(0)?, entry(row, now)?)));
+    Ok(found.optional()?.filter(|(_, entry)| is_live(entry)))
+}
+
+fn entry(row: &Row<'_>, now: i64) -> rusqlite::Result<Entry> {
+    let period = |millis: i64| Duration::from_millis(millis.max(0) as u64);
+    let expires: Option<i64> = row.get(1)?;
+    Ok(Entry {
+        value: row.get::<_, Vec<u8>>(2)?.into(),
+        life: expires.map(|expires| period(expires.saturating_sub(now))),
+        now: period(now),
+    })
+}
+
+fn is_live(entry: &Entry) -> bool {
+    entry.life != Some(Duration::ZERO)
+}
+
+fn expiry(put: &Put, now: i64) -> Option<i64> {
+    put.life.map(|life| now + millis(life))
+}
+
+fn share(db: &Connection, tally: &[u8], claim: &[u8]) -> rusqlite::Result<i64> {
+    let mut select =
+        db.prepare_cached("SELECT amount FROM shares WHERE tally = ? AND claim = ?")?;
+    let amount = select.query_row([tally, claim], |row| row.get(0));
+    Ok(amount.optional()?.unwrap_or(0))
+}
+
+fn set_share(
+    db: &Connection,
+    tally: &[u8],
+    claim: &[u8],
+    amount: i64,
+    now: i64,
+) -> rusqlite::Result<usize> {
+    let mut upsert = db.prepare_cached("INSERT OR REPLACE INTO shares VALUES (?, ?, ?, ?)")?;
+    upsert.execute((tally, claim, amount, now + millis(TALLY_LIFE)))
+}
+
+/// Removes some expired rows, and says whether there may be more.
+fn purge(db: &Connection, now: i64) -> rusqlite::Result<bool> {
+    let mut more = false;
+    for sql in [
+        "DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE expires <= ? LIMIT ?)",
+        "DELETE FROM shares WHERE (tally, claim) IN
+         (SELECT tally, claim FROM shares WHERE expires <= ? LIMIT ?)",
+    ] {
+        more |= db.prepare_cached(sql)?.execute([now, PURGE_STEP as i64])? == PURGE_STEP;
+    }
+    Ok(more)
+}

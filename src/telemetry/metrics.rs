@@ -1,0 +1,105 @@
+//! Prometheus metrics. Every label's values come from the code or from the configuration.
+
+use std::sync::{Mutex, OnceLock, atomic::Ordering::Relaxed};
+
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
+    TextEncoder, core::Collector,
+};
+use tokio::time::Instant;
+
+use super::warn_throttled;
+use crate::{outcome::Outcome, route::Route, store::StoreError, sync::lock};
+
+const BUCKETS: [f64; 14] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
+
+pub struct Metrics {
+    registry: Registry,
+    requests: IntCounterVec,
+    pub guarded_latency: Histogram,
+    pub unguarded_latency: Histogram,
+    pub upstream_latency: Histogram,
+    store_latency: Histogram,
+    store_errors: IntCounter,
+    pub store_up: IntGauge,
+    pub store_may_evict: IntGauge,
+    pub in_flight: IntGauge,
+    pub unknown: IntCounter,
+    recoveries: IntCounterVec,
+    pub unstored: IntGauge,
+    pub unprotected: IntCounter,
+    pub reload_success: IntGauge,
+    log_dropped: Mutex<IntCounter>,
+}
+
+/// A route's request counters, each looked up by its labels only the first time.
+#[derive(Default)]
+pub struct RouteCounters([OnceLock<IntCounter>; Outcome::COUNT]);
+
+impl Metrics {
+    #[rustfmt::skip]
+    pub fn new() -> prometheus::Result<Self> {
+        fn add<C: Collector + Clone + 'static>(to: &Registry, metric: prometheus::Result<C>) -> prometheus::Result<C> {
+            metric.and_then(|metric| to.register(Box::new(metric.clone())).map(|()| metric))
+        }
+        let registry = Registry::new();
+        let counter = |name, help| add(&registry, IntCounter::new(name, help));
+        let counters = |name, labels, help| add(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let gauge = |name, help| add(&registry, IntGauge::new(name, help));
+        let seconds = |name, help| HistogramOpts::new(name, help).buckets(BUCKETS.into());
+        let histogram = |name, help| add(&registry, Histogram::with_opts(seconds(name, help)));
+
+        let latency = seconds("idemproxy_request_duration_seconds", "From a request's headers to its answer's.");
+        let latency = add(&registry, HistogramVec::new(latency, &["guarded"]))?;
+        let metrics = Self {
+            requests: counters("idemproxy_requests_total", &["route", "outcome"], "Requests by route and outcome.")?,
+            guarded_latency: latency.get_metric_with_label_values(&["true"])?,
+            unguarded_latency: latency.get_metric_with_label_values(&["false"])?,
+            upstream_latency: histogram("idemproxy_upstream_duration_seconds", "From sending a request to the upstream's status.")?,
+            store_latency: histogram("idemproxy_store_duration_seconds", "Time per store operation.")?,
+            store_errors: counter("idemproxy_store_errors_total", "Store operations that failed.")?,
+            store_up: gauge("idemproxy_store_up", "1 while the store answers.")?,
+            store_may_evict: gauge("idemproxy_store_may_evict", "1 if Redis has a policy other than noeviction.")?,
+            in_flight: gauge("idemproxy_writes_in_flight", "Guarded writes that are not settled yet.")?,
+            unknown: counter("idemproxy_records_unknown_total", "Records that became unknown.")?,
+            recoveries: counters("idemproxy_recoveries_total", &["by"], "Unknown records that were looked up, resent or resolved.")?,
+            unstored: gauge("idemproxy_answers_unstored", "Answers that the store has not taken yet.")?,
+            unprotected: counter("idemproxy_unprotected_writes_total", "Writes that were forwarded although the store failed.")?,
+            reload_success: gauge("idemproxy_reload_success", "0 if the last reload was refused.")?,
+            log_dropped: counter("idemproxy_log_lines_dropped_total", "Log lines lost to a slow reader.")?.into(),
+            registry,
+        };
+        metrics.reload_success.set(1);
+        // A series that starts at one shows no increase, so these start at zero.
+        metrics.requests.get_metric_with_label_values(&["default", "passed"])?;
+        for by in ["lookup", "resend", "operator"] {
+            metrics.recoveries.get_metric_with_label_values(&[by])?;
+        }
+        Ok(metrics)
+    }
+
+    pub fn request(&self, route: &Route, outcome: Outcome) {
+        let labels = [&route.label, outcome.as_str()];
+        let counter = &route.counters.0[outcome.index()];
+        (counter.get_or_init(|| self.requests.with_label_values(&labels))).inc();
+    }
+
+    pub fn recovered(&self, by: &'static str) {
+        self.recoveries.with_label_values(&[by]).inc();
+    }
+
+    pub fn store_operation(&self, started: Instant, error: Option<&StoreError>) {
+        self.store_latency.observe(started.elapsed().as_secs_f64());
+        if let Some(error) = error.filter(|error| !matches!(error, StoreError::BadCursor)) {
+            self.store_errors.inc();
+            warn_throttled!(%error, "a store operation failed");
+        }
+    }
+
+    pub fn render(&self) -> prometheus::Result<String> {
+        let dropped = lock(&self.log_dropped);
+        dropped.inc_by(super::log::DROPPED.load(Relaxed).saturating_sub(dropped.get()));
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}

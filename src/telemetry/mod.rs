@@ -1,0 +1,22 @@
+//! Logs and metrics.
+
+mod calls;
+mod log;
+mod metrics;
+
+pub use self::{
+    calls::CallLine,
+    log::{Throttle, flush, start},
+    metrics::{Metrics, RouteCounters},
+};
+
+/// Warns at most once a second from one place, for failures that every request may meet.
+macro_rules! warn_throttled {
+    ($($arguments:tt)*) => {{
+        static THROTTLE: $crate::telemetry::Throttle = $crate::telemetry::Throttle::new();
+        if THROTTLE.allows() {
+            tracing::warn!($($arguments)*);
+        }
+    }};
+}
+pub(crate) use warn_throttled;

@@ -1,0 +1,91 @@
+//! One HTTP/1.1 connection, driven by whichever task is using it.
+//!
+//! With no task of its own, a request is written in the same poll that checks its lease, and is
+//! certainly abandoned when its future is dropped.
+
+use std::{
+    error::Error,
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::{Context, Poll},
+};
+
+use http::{Request, Response};
+use hyper::{
+    body::Incoming,
+    client::conn::http1::{Builder, SendRequest},
+};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::UpstreamError;
+use crate::body::Body;
+
+/// Limits an answer's headers, and how much of a body is buffered in each direction.
+const MAX_BUFFER: usize = 128 << 10;
+const MAX_HEADERS: usize = 256;
+
+type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send>>;
+
+pub struct Connection {
+    sender: SendRequest<Body>,
+    /// `None` once the connection has closed or been upgraded.
+    driver: Option<Driver>,
+}
+
+impl Connection {
+    pub async fn new(
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) -> hyper::Result<Self> {
+        let (sender, driver) = Builder::new()
+            .preserve_header_case(true)
+            .title_case_headers(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .allow_spaces_after_header_name_in_responses(true)
+            .max_buf_size(MAX_BUFFER)
+            .max_headers(MAX_HEADERS)
+            .handshake(TokioIo::new(io))
+            .await?;
+        let driver: Option<Driver> = Some(Box::pin(driver.with_upgrades()));
+        Ok(Self { sender, driver })
+    }
+
+    /// Does whatever reading and writing is due. Errors surface in the request or its body.
+    pub fn drive(&mut self, cx: &mut Context<'_>) {
+        if (self.driver.as_mut()).is_some_and(|driver| driver.as_mut().poll(cx).is_ready()) {
+            self.driver = None;
+        }
+    }
+
+    /// Ready with `true` when it can take a request, and with `false` when it never will.
+    pub fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        self.drive(cx);
+        match self.driver {
+            None => Poll::Ready(false),
+            Some(_) if self.sender.is_ready() => Poll::Ready(true),
+            Some(_) => Poll::Pending,
+        }
+    }
+
+    pub async fn send(
+        &mut self,
+        request: Request<Body>,
+    ) -> Result<Response<Incoming>, UpstreamError> {
+        let mut response = pin!(self.sender.try_send_request(request));
+        let response = poll_fn(|cx| {
+            self.drive(cx);
+            response.as_mut().poll(cx)
+        });
+        // hyper hands a request back only if it has written none of it.
+        response.await.map_err(|mut error| match error.take_message() {
+            Some(_) => UpstreamError::NotSent(describe(error.error())),
+            None => UpstreamError::MaybeSent(describe(error.error())),
+        })
+    }
+}
+
+/// An error with its causes.
+pub fn describe(error: &(dyn Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |&error| error.source());
+    chain.map(|e| e.to_string()).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,218 @@
+//! Opens connections to one origin, and reuses them briefly.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    io,
+    pin::Pin,
+    sync::{Arc, Mutex, Weak},
+    task::{Context, Poll, Waker, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{
+    HeaderValue, Request, Response, StatusCode, Version,
+    header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING},
+};
+use hyper::body::{Body as HttpBody, Incoming, SizeHint};
+use prometheus::Histogram;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
+use tokio_rustls::TlsConnector;
+
+use super::{
+    Origin, Upstream, UpstreamError,
+    connection::{Connection, describe},
+};
+use crate::{
+    body::{Body, BoxError, NextFrame},
+    config::{self, HostHeader},
+    headers,
+    sync::lock,
+    tls,
+};
+
+const MAX_IDLE: usize = 2048;
+
+#[derive(Clone)]
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    origin: Origin,
+    tls: Option<TlsConnector>,
+    settings: config::Upstream,
+    latency: Option<Histogram>,
+    /// The one that has been idle the longest comes first.
+    idle: Mutex<VecDeque<(Instant, Connection)>>,
+}
+
+impl Pool {
+    pub fn new(
+        origin: Origin,
+        settings: config::Upstream,
+        latency: Option<Histogram>,
+    ) -> Result<Self, String> {
+        let tls = (origin.is_tls()).then(|| tls::client(settings.ca_file.as_deref()));
+        let period = settings.idle_timeout.0;
+        let shared = Arc::new(Shared {
+            origin,
+            tls: tls.transpose()?,
+            settings,
+            latency,
+            idle: Mutex::default(),
+        });
+        if !period.is_zero() {
+            tokio::spawn(close_idle(Arc::downgrade(&shared), period));
+        }
+        Ok(Self(shared))
+    }
+
+    /// Whether the origin accepts a connection within `patience`.
+    pub async fn is_listening(&self, patience: Duration) -> bool {
+        matches!(timeout(patience, self.0.open_socket()).await, Ok(Ok(_)))
+    }
+}
+
+impl Upstream for Pool {
+    type Connection = Connection;
+
+    async fn connect(&self) -> Result<Connection, UpstreamError> {
+        while let Some(mut connection) = self.0.take_idle() {
+            // Polling lets it notice that the upstream has closed it meanwhile.
+            if poll_fn(|cx| Poll::Ready(connection.poll_idle(cx))).await == Poll::Ready(true) {
+                return Ok(connection);
+            }
+        }
+        let opening = Box::pin(timeout(self.0.settings.connect_timeout(), self.0.open()));
+        let opened = opening.await.unwrap_or(Err("connecting timed out".into()));
+        opened.map_err(|e| UpstreamError::NotSent(format!("{}: {}", self.0.origin, describe(&*e))))
+    }
+
+    async fn send(
+        &self,
+        mut connection: Connection,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>, UpstreamError> {
+        let Shared { origin, settings, .. } = &*self.0;
+        let fields = request.headers_mut();
+        if settings.host == HostHeader::Upstream || !fields.contains_key(HOST) {
+            fields.insert(HOST, origin.authority.clone());
+        }
+        if settings.idle_timeout.0.is_zero() {
+            (fields.entry(CONNECTION)).or_insert(HeaderValue::from_static("close"));
+        }
+        let started = Instant::now();
+        let (mut head, body) = connection.send(request).await?.into_parts();
+        if let Some(latency) = &self.0.latency {
+            latency.observe(started.elapsed().as_secs_f64());
+        }
+
+        head.version = Version::HTTP_11;
+        if head.status != StatusCode::SWITCHING_PROTOCOLS {
+            headers::remove_hop_by_hop(&mut head.headers);
+        }
+        if head.headers.remove(TRANSFER_ENCODING).is_some() {
+            head.headers.remove(CONTENT_LENGTH);
+        }
+        let body =
+            AnswerBody { body, ended: false, connection: Some((connection, self.0.clone())) };
+        Ok(Response::from_parts(head, Body::new(body)))
+    }
+}
+
+impl Shared {
+    async fn open_socket(&self) -> io::Result<TcpStream> {
+        TcpStream::connect((&*self.origin.name.to_str(), self.origin.port)).await
+    }
+
+    async fn open(&self) -> Result<Connection, BoxError> {
+        let socket = self.open_socket().await?;
+        socket.set_nodelay(true)?;
+        Ok(match &self.tls {
+            None => Connection::new(socket).await?,
+            Some(tls) => {
+                Connection::new(tls.connect(self.origin.name.clone(), socket).await?).await?
+            }
+        })
+    }
+
+    /// The most recently used, which the upstream is the least likely to be closing.
+    fn take_idle(&self) -> Option<Connection> {
+        let fresh = |(since, _): &mut (Instant, _)| since.elapsed() < self.settings.idle_timeout.0;
+        lock(&self.idle).pop_back_if(fresh).map(|(_, idle)| idle)
+    }
+
+    fn put_idle(&self, connection: Connection) {
+        let mut idle = lock(&self.idle);
+        if idle.len() < MAX_IDLE && !self.settings.idle_timeout.0.is_zero() {
+            idle.push_back((Instant::now(), connection));
+        }
+    }
+}
+
+/// Some backends tie up a worker for as long as a connection stays open.
+async fn close_idle(pool: Weak<Shared>, idle_timeout: Duration) {
+    while let Some(pool) = pool.upgrade() {
+        let is_stale = |(since, _): &mut (Instant, _)| since.elapsed() >= idle_timeout;
+        while lock(&pool.idle).pop_front_if(is_stale).is_some() {}
+        drop(pool);
+        sleep((idle_timeout / 2).max(Duration::from_millis(10))).await;
+    }
+}
+
+/// Drives its connection while it is read, and returns it to the pool afterwards.
+struct AnswerBody {
+    body: Incoming,
+    ended: bool,
+    connection: Option<(Connection, Arc<Shared>)>,
+}
+
+impl HttpBody for AnswerBody {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame {
+        if let Some((connection, _)) = &mut self.connection {
+            connection.drive(cx);
+        }
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?;
+        self.ended = frame.as_ref().is_none_or(|frame| frame.is_trailers());
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Drop for AnswerBody {
+    fn drop(&mut self) {
+        let is_read = self.ended || self.body.is_end_stream();
+        let Some((mut connection, pool)) = self.connection.take().filter(|_| is_read) else {
+            return;
+        };
+        match connection.poll_idle(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(true) => pool.put_idle(connection),
+            Poll::Ready(false) => {}
+            // The upstream answered before it had all of the request, which is still going out.
+            Poll::Pending => {
+                let Ok(runtime) = tokio::runtime::Handle::try_current() else {
+                    return;
+                };
+                runtime.spawn(async move {
+                    let idle = poll_fn(|cx| connection.poll_idle(cx));
+                    if timeout(pool.settings.late_timeout.0, idle).await == Ok(true) {
+                        pool.put_idle(connection);
+                    }
+                });
+            }
+        }
+    }
+}
