@@ -1,0 +1,3 @@
+//! Starting, routing, comparing, storing, replaying and plain proxying.
+
+mod records;

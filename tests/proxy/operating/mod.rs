@@ -1,0 +1,1 @@
+//! What an operator sees and can do.

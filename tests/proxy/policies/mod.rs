@@ -1,0 +1,1 @@
+//! Callers, keyless writes, quotas, references and recovery.

@@ -1,0 +1,131 @@
+//! What the scenarios are played with: a proxy, a store, a scripted upstream and a client.
+
+mod client;
+mod pki;
+mod process;
+mod proxy;
+mod redis;
+mod upstream;
+mod wire;
+
+use std::{
+    path::{Path, PathBuf},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use tempfile::TempDir;
+
+pub use self::{
+    client::{Answer, Request},
+    pki::Pki,
+    process::{Process, free_port},
+    proxy::{Proxy, idemproxy},
+    redis::Redis,
+    upstream::{Call, Reply, Upstream, created},
+    wire::Headers,
+};
+
+/// How long anything is waited for. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Runs each scenario once on the embedded store and once on Redis.
+macro_rules! on_both_stores {
+    ($(fn $name:ident($scene:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            fn scenario($scene: &Scene) $body
+
+            #[test]
+            fn embedded() {
+                scenario(&Scene::embedded());
+            }
+
+            #[test]
+            #[ignore = "needs redis-server; tests/run installs it"]
+            fn redis() {
+                scenario(&Scene::redis());
+            }
+        }
+    )*};
+}
+
+/// A fresh folder, store and upstream.
+pub struct Scene {
+    pub upstream: Upstream,
+    /// What `--store` is given. `None` leaves the store to the configuration file.
+    pub store: Option<String>,
+    pub redis: Option<Redis>,
+    folder: TempDir,
+}
+
+impl Scene {
+    pub fn embedded() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Some(folder.path().join("records.db").display().to_string());
+        Self { upstream: Upstream::start(), store, redis: None, folder }
+    }
+
+    pub fn redis() -> Self {
+        let redis = Redis::start(&[]);
+        Self { store: Some(redis.url()), redis: Some(redis), ..Self::embedded() }
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Writes a file into the scene's folder.
+    pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.folder().join(name);
+        std::fs::write(&path, content).unwrap();
+        path
+    }
+
+    /// Starts a proxy with this file, such as `defaults.ttl = '1s'`.
+    pub fn proxy(&self, config: &str) -> Proxy {
+        let proxy = Proxy::new(self, config);
+        proxy.start();
+        proxy
+    }
+
+    /// Sends a request from another thread, and returns once the upstream has it.
+    pub fn in_flight(&self, request: Request) -> JoinHandle<std::io::Result<Answer>> {
+        let before = self.upstream.writes().len();
+        let sending = thread::spawn(move || request.try_send());
+        until("the write to reach the upstream", || self.upstream.writes().len() > before);
+        sending
+    }
+
+    #[track_caller]
+    pub fn assert_runs(&self, count: usize) {
+        assert_eq!(self.upstream.writes().len(), count, "writes that reached the upstream");
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    until_some(what, || condition().then_some(()));
+}
+
+#[track_caller]
+pub fn until_some<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = attempt() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
+        thread::sleep(Duration::from_millis(15));
+    }
+}
+
+/// Runs `work(0)` to `work(count - 1)`, each on its own thread.
+pub fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || work(index))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
