@@ -4,6 +4,7 @@ mod connection;
 mod lookup;
 mod origin;
 mod pool;
+mod socket;
 
 use http::{Request, Response};
 

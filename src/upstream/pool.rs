@@ -26,6 +26,7 @@ use tokio_rustls::TlsConnector;
 use super::{
     Origin, Upstream, UpstreamError,
     connection::{Connection, describe},
+    socket::Socket,
 };
 use crate::{
     body::{Body, BoxError, NextFrame},
@@ -131,6 +132,7 @@ impl Shared {
     async fn open(&self) -> Result<Connection, BoxError> {
         let socket = self.open_socket().await?;
         socket.set_nodelay(true)?;
+        let socket = Socket(socket);
         Ok(match &self.tls {
             None => Connection::new(socket).await?,
             Some(tls) => {
