@@ -210,8 +210,8 @@ impl Resolution {
         for (name, values) in &self.headers {
             let malformed = || bad_request(format!("the header {name:?} is malformed"));
             for value in values.as_slice() {
-                let field =
-                    (HeaderName::try_from(name).ok()).zip(HeaderValue::try_from(value).ok());
+                let field = (HeaderName::try_from(name).ok())
+                    .zip(HeaderValue::from_bytes(value.as_bytes()).ok());
                 let (name, value) = field.ok_or_else(malformed)?;
                 // Leaves room for the headers that a replay adds.
                 if headers.len() == 200 {

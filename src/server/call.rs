@@ -90,8 +90,12 @@ impl Call {
             body = Some(decoded);
         }
         headers.insert(headers::REPLAYED, TRUE);
-        headers.extend(recovered.then_some((headers::RECOVERED, TRUE)));
-        headers.extend(body.is_none().then_some((headers::BODY_OMITTED, TRUE)));
+        if recovered {
+            headers.insert(headers::RECOVERED, TRUE);
+        }
+        if body.is_none() {
+            headers.insert(headers::BODY_OMITTED, TRUE);
+        }
         let mut response = Response::new(body::full(body.unwrap_or_default()));
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
         response

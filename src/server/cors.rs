@@ -82,6 +82,7 @@ fn extend_list(answer: &mut HeaderMap, name: HeaderName, wanted: &[impl AsRef<st
     let missing = wanted.iter().map(AsRef::as_ref);
     let missing = missing.filter(|member| !headers::lists(answer, &name, member));
     let members: Vec<&str> = headers::list(answer, &name).chain(missing).collect();
-    let line = HeaderValue::try_from(members.join(", "));
-    answer.extend(line.ok().map(|line| (name, line)));
+    if let Ok(line) = HeaderValue::try_from(members.join(", ")) {
+        answer.insert(name, line);
+    }
 }

@@ -36,8 +36,9 @@ pub fn prepare(request: &mut Request<impl HttpBody>, peer: &Peer, is_write: bool
     }
     if let Some(authority) = request.uri().authority() {
         let host = authority.as_str().rsplit('@').next();
-        let host = host.and_then(|host| host.parse().ok());
-        request.headers_mut().extend(host.map(|host| (HOST, host)));
+        if let Some(host) = host.and_then(|host| host.parse().ok()) {
+            request.headers_mut().insert(HOST, host);
+        }
         let target = request.uri().path_and_query().cloned();
         *request.uri_mut() = target.map(Uri::from).unwrap_or_default();
     }
@@ -88,7 +89,8 @@ fn join_lines(fields: &mut HeaderMap, name: http::HeaderName, separator: &str) {
     let lines = fields.get_all(&name);
     if lines.iter().nth(1).is_some() {
         let lines: Vec<_> = lines.iter().map(HeaderValue::as_bytes).collect();
-        let joined = HeaderValue::from_bytes(&lines.join(separator.as_bytes()));
-        fields.extend(joined.ok().map(|joined| (name, joined)));
+        if let Ok(joined) = HeaderValue::from_bytes(&lines.join(separator.as_bytes())) {
+            fields.insert(name, joined);
+        }
     }
 }

@@ -73,6 +73,12 @@ impl Intake {
         call.ticket = Some(app.in_flight.enter().ok_or(Code::Overloaded)?);
         self.receive(app, policy).await?;
         let reading = self.read(app, route).await?;
+        if !reading.well_formed && (policy.unique.is_some() || policy.key.field.is_some()) {
+            warn_throttled!(
+                route = route.label,
+                "a body does not parse, so `unique` and `key.field` find nothing in it"
+            );
+        }
         if key.is_none() {
             key = Key::from_fields(&reading.fields, &policy.key).map_err(invalid)?;
         }
@@ -186,7 +192,7 @@ fn missing_key(policy: &KeyPolicy) -> Refusal {
 fn invalid_key(fault: InvalidKey, policy: &KeyPolicy) -> Refusal {
     Code::KeyInvalid.because(match fault {
         InvalidKey::TooLong => format!("It is longer than {} characters.", policy.max_length),
-        InvalidKey::Several => "The request has several, or one that is not text.".into(),
+        InvalidKey::Several => "The request has several, or one that is not a short text.".into(),
     })
 }
 

@@ -44,6 +44,10 @@ impl Handler for Proxy {
     ) -> impl Future<Output = Response<Body>> + use<> {
         handler::handle(self.0.clone(), peer, request)
     }
+
+    fn is_draining(&self) -> bool {
+        self.0.is_draining()
+    }
 }
 
 impl Handler for Admin {

@@ -13,7 +13,7 @@ use std::{
 };
 
 use arc_swap::ArcSwapOption;
-use http::{Request, Response};
+use http::{Request, Response, Version};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -46,6 +46,11 @@ pub trait Handler: Send + Sync + 'static {
         peer: &Peer,
         request: Request<Incoming>,
     ) -> impl Future<Output = Response<Body>> + Send + 'static + use<Self>;
+
+    /// Whether clients that keep a connection open should take it to another replica.
+    fn is_draining(&self) -> bool {
+        false
+    }
 }
 
 pub struct Listener<H> {
@@ -144,8 +149,13 @@ impl<H: Handler> Listener<H> {
         peer: Peer,
     ) {
         let has_spoken = AtomicBool::new(false);
-        let service = service_fn(|request| {
+        let stop = self.stop.child_token();
+        let service = service_fn(|request: Request<_>| {
             has_spoken.store(true, Relaxed);
+            // HTTP/1 is told by a header on the answer, and HTTP/2 by the GOAWAY of a shutdown.
+            if request.version() == Version::HTTP_2 && self.handler.is_draining() {
+                stop.cancel();
+            }
             let response = self.handler.handle(&peer, request);
             async { Ok::<_, Infallible>(response.await) }
         });
@@ -156,7 +166,6 @@ impl<H: Handler> Listener<H> {
             sleep(self.header_timeout).await;
             !has_spoken.load(Relaxed)
         };
-        let stop = self.stop.child_token();
         tokio::select! {
             biased;
             _ = &mut connection => {}

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    net::TcpListener,
+    net::TcpStream,
     path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     sync::Mutex,
@@ -85,6 +85,11 @@ impl Drop for Process {
     }
 }
 
+/// Connects and does not bind, since a child that is being spawned would inherit a bound socket.
+pub fn is_listening(port: u16) -> bool {
+    TcpStream::connect(("127.0.0.1", port)).is_ok()
+}
+
 /// A port that stays this process's own, also while nothing listens on it. It is below the
 /// kernel's ephemeral range, and a file lock keeps other test processes off its block.
 pub fn free_port() -> u16 {
@@ -93,7 +98,7 @@ pub fn free_port() -> u16 {
 
     let (locks, ports) = &mut *RESERVED.lock().unwrap();
     loop {
-        if let Some(port) = ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()) {
+        if let Some(port) = ports.find(|&port| !is_listening(port)) {
             return port;
         }
         let reserve = |first: u16| {

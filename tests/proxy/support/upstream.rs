@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Headers, PATIENCE, free_port, wire};
+use super::{Headers, PATIENCE, free_port, process::is_listening, until, wire};
 
 pub struct Upstream {
     pub port: u16,
@@ -127,6 +127,7 @@ impl Upstream {
         self.shared.state.lock().unwrap().is_listening = false;
         drop(TcpStream::connect(("127.0.0.1", self.port)));
         acceptor.join().unwrap();
+        until("the port to close", || !is_listening(self.port));
         for socket in self.shared.state.lock().unwrap().sockets.iter().filter_map(Weak::upgrade) {
             _ = socket.shutdown(Shutdown::Both);
         }
