@@ -82,6 +82,8 @@ pub fn bearer(headers: &HeaderMap) -> Option<&str> {
 
 #[cfg(test)]
 pub fn from_pairs(pairs: &[(&str, &str)]) -> HeaderMap {
-    let parse = |(name, value): &(&str, &str)| (name.parse().unwrap(), value.parse().unwrap());
+    let parse = |(name, value): &(&str, &str)| {
+        (name.parse().unwrap(), value.as_bytes().try_into().unwrap())
+    };
     pairs.iter().map(parse).collect()
 }

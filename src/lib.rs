@@ -13,6 +13,9 @@ mod field;
 mod fingerprint;
 mod guard;
 mod headers;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod outcome;
 mod record;
 mod route;

@@ -92,6 +92,11 @@ impl Collector {
         }
     }
 
+    /// How much had arrived, if the body broke off.
+    pub fn cut_off_at(&self) -> Option<usize> {
+        matches!(self.rest, Rest::CutOff).then(|| self.data.len())
+    }
+
     /// The content, if all of it was read, and the body as its recipient should get it.
     pub fn finish(mut self) -> (Option<Bytes>, Body) {
         let data = self.data.take();

@@ -85,7 +85,13 @@ impl<'a> Document<'a> {
     }
 
     fn error(&self, offset: Option<usize>, cause: &str) -> ConfigError {
-        let cause = cause.replace("unknown field", "unknown setting");
+        let mut cause = cause.replace("unknown field", "unknown setting");
+        // serde quotes a string that stands where something else should, and it may be a secret.
+        if cause.starts_with("invalid type: string ")
+            && let Some((_, expected)) = cause.rsplit_once(", expected ")
+        {
+            cause = format!("expected {}, not a string", expected.replace("sequence", "list"));
+        }
         ConfigError {
             file: self.file.map(Path::to_owned),
             line: offset.map(|offset| self.line(offset)),

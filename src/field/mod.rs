@@ -15,6 +15,8 @@ use crate::digest::{Digest, Hasher};
 
 /// Records hold the path of a reference's id, and are listed from their first few kilobytes.
 const MAX_PATH: usize = 512;
+/// A longer value is only digested, since a write keeps its fields' text while it is in flight.
+const MAX_TEXT: usize = 4096;
 
 /// A dotted path such as `items.0.sku`, in which `*` may stand for any one step.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,7 +93,7 @@ impl fmt::Display for FieldPath {
 pub struct Value {
     /// Equal for values that count as one, such as `123` and `"123"`.
     pub identity: Digest,
-    /// `None` for an object, an array, bytes that are not text, and a repeat that differs.
+    /// `None` for an object, an array, long text, other bytes, and a repeat that differs.
     pub text: Option<String>,
 }
 
@@ -99,7 +101,7 @@ impl Value {
     pub fn scalar(bytes: &[u8], ignore_case: bool) -> Option<Self> {
         (!bytes.is_empty()).then(|| Self {
             identity: Hasher::new("scalar").stream(&fold_if(ignore_case, bytes)).finish(),
-            text: String::from_utf8(bytes.to_vec()).ok(),
+            text: str::from_utf8(bytes).ok().filter(|it| it.len() <= MAX_TEXT).map(String::from),
         })
     }
 
@@ -110,23 +112,29 @@ impl Value {
 
 /// The values of those fields of a request that its route reads.
 #[derive(Clone, Debug, Default)]
-pub struct Fields(Vec<(FieldPath, Value)>);
+pub struct Fields(Vec<(FieldPath, Value, usize)>);
 
 impl Fields {
     pub fn get(&self, path: &FieldPath) -> Option<&Value> {
-        let found = self.0.iter().find(|(known, _)| known == path);
-        found.map(|(_, value)| value)
+        self.with_count(path).map(|(value, _)| value)
+    }
+
+    /// The value, and how many times the field has one.
+    pub fn with_count(&self, path: &FieldPath) -> Option<(&Value, usize)> {
+        let found = self.0.iter().find(|(known, ..)| known == path);
+        found.map(|(_, value, count)| (value, *count))
     }
 
     pub fn add(&mut self, path: &FieldPath, value: Value) {
-        match self.0.iter_mut().find(|(known, _)| known == path) {
-            None => self.0.push((path.clone(), value)),
-            Some((_, known)) if known.identity == value.identity => {}
-            // Which repeat the upstream goes by is not known, so they count together.
-            Some((_, known)) => {
-                *known = Value::composite(&[known.identity.0, value.identity.0].concat());
-            }
+        let Some((_, known, count)) = self.0.iter_mut().find(|(known, ..)| known == path) else {
+            return self.0.push((path.clone(), value, 1));
+        };
+        // Which repeat the upstream goes by is not known, so those that differ count together.
+        if known.identity != value.identity {
+            let before = Hasher::new("repeats").field(known.identity.0).count(*count).finish();
+            *known = Value::composite(&[before.0, value.identity.0].concat());
         }
+        *count += 1;
     }
 }
 

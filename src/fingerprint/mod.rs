@@ -77,6 +77,8 @@ pub struct Reading {
     pub fields: Fields,
     /// Whether it is empty, or well-formed JSON, multipart or form data.
     pub well_formed: bool,
+    /// Whether it repeats a member name or nests too deeply.
+    is_ambiguous: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -152,6 +154,7 @@ pub fn read_body(
     Ok(Reading {
         digest,
         well_formed: parsed.is_some() || source.size() == 0,
+        is_ambiguous: parsed.as_ref().is_some_and(|parsed| parsed.digest.is_none()),
         fields: parsed.map(|parsed| parsed.fields).unwrap_or_default(),
     })
 }
@@ -187,15 +190,17 @@ impl Envelope {
         let mut found = Vec::new();
         for choices in dedupe_by.fields() {
             let mut choices = choices.iter();
-            found.extend(choices.find_map(|path| Some((path.as_str(), body.fields.get(path)?))));
+            found.extend(
+                choices.find_map(|path| Some((path.as_str(), body.fields.with_count(path)?))),
+            );
         }
-        if found.is_empty() {
+        if found.is_empty() || body.is_ambiguous {
             return self.with_body(body);
         }
         found.sort_unstable_by_key(|&(path, _)| path);
         self.0.field("fields");
-        for (path, value) in found {
-            self.0.field(path).field(value.identity.0);
+        for (path, (value, count)) in found {
+            self.0.field(path).field(value.identity.0).count(count);
         }
         self.0.finish()
     }

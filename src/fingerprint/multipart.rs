@@ -40,7 +40,7 @@ pub fn entries(
         let mut hasher = Hasher::new("part");
         hasher.count(head.file_name.iter().count());
         hasher.field(head.file_name.unwrap_or_default());
-        hasher.field(head.media_type);
+        hasher.field(head.media_type).field(head.encoding);
         if place.is_read() || place.fold_values {
             let mut content = Vec::new();
             reader.until_delimiter(0, |bytes| content.extend_from_slice(bytes))?;
@@ -73,6 +73,8 @@ struct Head {
     name: Vec<u8>,
     file_name: Option<Vec<u8>>,
     media_type: Vec<u8>,
+    /// Empty unless a `Content-Transfer-Encoding` changes what the content means.
+    encoding: Vec<u8>,
 }
 
 impl Reader<'_> {
@@ -114,7 +116,7 @@ impl Reader<'_> {
     }
 
     fn head(&mut self) -> Option<Head> {
-        let (mut disposition, mut media_type) = (None, None);
+        let (mut disposition, mut media_type, mut encoding) = (None, None, None);
         let mut room = MAX_PART_HEAD;
         loop {
             let line = self.read_line(room)?;
@@ -130,6 +132,8 @@ impl Reader<'_> {
                 value.eq_ignore_ascii_case(b"form-data") && disposition.replace(picked).is_none()
             } else if name.eq_ignore_ascii_case(b"content-type") {
                 media_type.replace(value.to_ascii_lowercase()).is_none()
+            } else if name.eq_ignore_ascii_case(b"content-transfer-encoding") {
+                encoding.replace(value.to_ascii_lowercase()).is_none()
             } else {
                 // A line that starts with a space continues the one before, for some parsers.
                 name.iter().all(u8::is_ascii_graphic)
@@ -145,6 +149,8 @@ impl Reader<'_> {
             },
             media_type: (media_type.filter(|name| !name.is_empty()))
                 .unwrap_or_else(|| b"text/plain".to_vec()),
+            encoding: (encoding.filter(|name| !matches!(&name[..], b"7bit" | b"8bit" | b"binary")))
+                .unwrap_or_default(),
         })
     }
 

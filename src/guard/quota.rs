@@ -66,7 +66,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
     }
 }
 
-fn tally(kind: &str, facts: &Facts, day: u64) -> Address {
+pub(super) fn tally(kind: &str, facts: &Facts, day: u64) -> Address {
     let mut hasher = Hasher::new(kind);
     hasher.field(facts.caller.0).field(day.to_be_bytes());
     Address(Space::Tallies, RecordId(hasher.finish().short()))

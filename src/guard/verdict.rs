@@ -1,7 +1,10 @@
 //! Decides what the upstream's answer means for a record.
 
 use bytes::Bytes;
-use http::{HeaderMap, Response, StatusCode, header::CONTENT_TYPE};
+use http::{
+    HeaderMap, Response, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_TYPE},
+};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Guard, Reply, Write, claim::Claim};
@@ -50,13 +53,17 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         let is_searched = policy.release_if.is_some() || write.reference.is_some();
         let limit = (policy.max_size.0).max(if is_searched { MAX_JSON } else { 0 });
 
-        let (head, body) = response.into_parts();
+        let (mut head, body) = response.into_parts();
         let mut collector = Collector::new(body);
         if !is_event_stream(&head.headers) {
             let read = claim.keep(timeout_at(deadline, collector.read(limit))).await;
             if !matches!(read, Some(Ok(()))) {
                 collector.cut_off();
             }
+        }
+        // Without a length that it falls short of, an HTTP/1.0 client would take the body for whole.
+        if let Some(length) = collector.cut_off_at() {
+            head.headers.entry(CONTENT_LENGTH).or_insert((length + 1).into());
         }
         let (content, body) = collector.finish();
         let json = decoded(&head.headers, content.as_ref().filter(|_| is_searched));

@@ -163,3 +163,14 @@ impl Write {
         })
     }
 }
+
+#[cfg(test)]
+impl Write {
+    /// The caller, address, fingerprint, reference and tally that this write is stored under.
+    pub fn digests(&self) -> String {
+        let reference = self.reference.as_ref().map(|link| link.address);
+        let tally =
+            super::quota::tally("keys", &self.first_record(Token([0; 16]), 0).facts, 20_000);
+        format!("{} {} {} {reference:?} {}", self.caller, self.id, self.fingerprint, tally.1)
+    }
+}

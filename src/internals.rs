@@ -1,0 +1,142 @@
+//! Entry points for the benchmarks and the fuzzers. Each `check_` function panics if a parser
+//! breaks one of its rules on the given input.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a fuzzer learns of a fault")]
+
+use std::{
+    io::{BufRead, BufReader},
+    sync::LazyLock,
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, header::CONTENT_TYPE};
+use serde::de::IgnoredAny;
+
+use crate::{
+    config::{Config, KeyPolicy, Sources},
+    digest::RecordId,
+    fingerprint::{Format, Key, Reading, Source, differences, read_body},
+    record::{Answer, Record, Reference, Sealer, State, Stored},
+    route::{Pattern, Routes},
+};
+
+static ROUTES: LazyLock<Routes> = LazyLock::new(|| {
+    let text = r#"
+        upstream.url = "http://unused"
+        [[route]]
+        match = ["POST /ruled", "POST /a/{id}/B", "POST /a/b/{*rest}"]
+        dedupe_by = ["a", "b.0", "c.d"]
+        compare = { ignore_name_case = true, keep_name_case = ["c"], ignore = ["*.e", "b.1"], ignore_value_case = ["f"] }"#;
+    Config::parse(text, &Sources::default()).unwrap().routes
+});
+
+/// Returns a function that fingerprints bodies of this type, under the default policy.
+pub fn fingerprinter(media_type: &'static str) -> impl Fn(&[u8]) -> [u8; 32] {
+    let format = format(media_type);
+    move |body| read("/", &format, &body).digest.0
+}
+
+/// Agrees with `serde_json` on what is well-formed, and ignores what a rewrite by it changes.
+pub fn check_json(body: &[u8]) {
+    let format = format("application/json");
+    let text = std::str::from_utf8(body).map(|text| text.strip_prefix('\u{feff}').unwrap_or(text));
+    let is_json = text.is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok());
+    for path in ["/", "/ruled"] {
+        assert_eq!(read(path, &format, &body).well_formed, is_json || body.is_empty());
+    }
+    differences(ROUTES.find(&Method::POST, "/ruled"), [(&format, body), (&format, b"{\"a\":[1]}")])
+        .unwrap();
+
+    // Padding changes the fingerprint only of a body that is compared as bytes.
+    let digest = |body: &[u8]| read("/", &format, &body).digest;
+    let is_canonical = digest(body) == digest(&[body, b" "].concat());
+    if let Ok(value) = serde_json::from_slice::<serde_json::Value>(body)
+        && (is_canonical && is_exact(&value))
+    {
+        assert_eq!(digest(body), digest(format!("{value:#}").as_bytes()));
+    }
+}
+
+/// Reads the same whatever the pieces in which the body arrives. The boundary is `b`.
+pub fn check_multipart(body: &[u8]) {
+    struct InPieces<'a>(&'a [u8], usize);
+
+    impl Source for InPieces<'_> {
+        fn size(&self) -> u64 {
+            self.0.len() as u64
+        }
+
+        fn in_memory(&self) -> Option<&[u8]> {
+            None
+        }
+
+        fn open(&self) -> Box<dyn BufRead + '_> {
+            Box::new(BufReader::with_capacity(self.1, self.0))
+        }
+    }
+
+    let format = format("multipart/form-data; boundary=b");
+    for (path, size) in [("/", 1), ("/", 3), ("/ruled", 7)] {
+        let (whole, pieces) =
+            (read(path, &format, &body), read(path, &format, &InPieces(body, size)));
+        assert_eq!(whole.digest, pieces.digest);
+    }
+    read("/ruled", &self::format("application/x-www-form-urlencoded"), &body);
+}
+
+/// Quoting a key gives the same key.
+pub fn check_key(value: &[u8]) {
+    let key = |value: &[u8]| {
+        let header = ("idempotency-key".parse().unwrap(), HeaderValue::from_bytes(value).ok()?);
+        Key::from_headers(&HeaderMap::from_iter([header]), &KeyPolicy::default()).ok()?
+    };
+    if let Some(bare) = key(value) {
+        let escape =
+            |&byte: &u8| b"\"\\".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
+        let escaped: Vec<u8> = bare.as_bytes().iter().flat_map(escape).collect();
+        assert!(key(&[b"\"", &escaped[..], b"\""].concat()) == Some(bare));
+    }
+}
+
+/// A path's one spelling has the same route, and is its own one spelling.
+pub fn check_path(path: &str) {
+    _ = format!("POST {path}").parse::<Pattern>();
+    let route = ROUTES.find(&Method::POST, path);
+    let line = route.request_line(&Method::POST, path);
+    let spelled = line.strip_prefix("POST ").unwrap();
+    assert_eq!(ROUTES.find(&Method::POST, spelled).label, route.label);
+    assert_eq!(route.request_line(&Method::POST, spelled), line);
+    assert_eq!(route.parameter("rest", spelled), route.parameter("rest", path));
+}
+
+/// Whatever decodes survives being stored again.
+pub fn check_record(value: &[u8]) {
+    fn round_trip<T: Stored + PartialEq + std::fmt::Debug>(value: &[u8]) -> Option<T> {
+        let decoded = T::decode(Bytes::copy_from_slice(value)).ok()?;
+        assert_eq!(T::decode(decoded.encode([0; 8]).1).as_ref(), Ok(&decoded));
+        Some(decoded)
+    }
+
+    round_trip::<Reference>(value);
+    if let Some(Record { state: State::Done(done), .. }) = round_trip(value) {
+        let sealer = Sealer::new(&[format!("{}=", "A".repeat(43)).parse().unwrap()]);
+        _ = Answer::from_done(&done, &sealer, RecordId([0; 16]));
+    }
+}
+
+fn format(media_type: &'static str) -> Format {
+    Format::of(&HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(media_type))]))
+}
+
+fn read(path: &str, format: &Format, body: &impl Source) -> Reading {
+    read_body(ROUTES.find(&Method::POST, path), format, body, u32::MAX.into()).unwrap()
+}
+
+/// Whether `serde_json` has rounded none of the numbers.
+fn is_exact(value: &serde_json::Value) -> bool {
+    match value {
+        serde_json::Value::Array(items) => items.iter().all(is_exact),
+        serde_json::Value::Object(members) => members.values().all(is_exact),
+        other => !other.is_f64(),
+    }
+}
