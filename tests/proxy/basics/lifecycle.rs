@@ -1,0 +1,66 @@
+//! Probes, and stopping without losing a write.
+
+use crate::support::*;
+
+fn probe(proxy: &Proxy, path: &str) -> u16 {
+    proxy.admin(&format!("GET {path}")).send().status
+}
+
+#[test]
+fn the_proxy_is_live_at_once_and_ready_when_the_upstream_accepts_connections() {
+    let scene = Scene::embedded();
+    scene.upstream.stop();
+    let proxy = scene.patient("");
+    assert_eq!((probe(&proxy, "/live"), probe(&proxy, "/ready")), (200, 503));
+    scene.upstream.listen();
+    until("readiness", || probe(&proxy, "/ready") == 200);
+}
+
+#[test]
+fn the_paths_of_the_probes_belong_to_the_upstream_on_the_main_port() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("");
+    proxy.request("GET /live").send().assert_fresh(201);
+    proxy.request("GET /ready").send().assert_fresh(201);
+}
+
+on_both_stores! {
+    fn sigterm_finishes_the_writes_in_flight(scene) {
+        let proxy = scene.patient("");
+        until("readiness", || probe(&proxy, "/ready") == 200);
+        scene.upstream.hold();
+        let sending = scene.in_flight(proxy.post("k"));
+        proxy.signal("TERM");
+        until("the drain to begin", || probe(&proxy, "/ready") == 503);
+        assert_eq!(probe(&proxy, "/live"), 200);
+        scene.upstream.release();
+        let first = sending.join().unwrap().unwrap().assert_fresh(201);
+        assert_eq!(proxy.wait().code(), Some(0));
+        proxy.start();
+        proxy.post("k").send().assert_replays(&first);
+    }
+
+    fn sigterm_waits_for_a_late_answer_that_no_client_awaits(scene) {
+        let proxy = scene.patient("upstream.timeout = '1s'");
+        scene.upstream.hold();
+        proxy.post("k").past(&["upstream_unreachable"]).assert_error(504, "upstream_timeout");
+        proxy.signal("TERM");
+        proxy.logs("draining");
+        scene.upstream.release();
+        assert_eq!(proxy.wait().code(), Some(0));
+        proxy.start();
+        assert!(proxy.post("k").send().is_replay());
+    }
+
+    fn a_write_still_open_at_the_drain_timeout_is_marked_unknown(scene) {
+        // The lease outlasts the test, so only the stopping proxy can have marked the record.
+        let proxy = scene.patient("server.drain_timeout = '200ms'");
+        scene.upstream.hold();
+        scene.in_flight(proxy.post("k"));
+        proxy.signal("TERM");
+        assert_eq!(proxy.wait().code(), Some(0));
+        proxy.start();
+        proxy.post("k").send().assert_error(502, "outcome_unknown");
+        scene.assert_runs(1);
+    }
+}
