@@ -2,6 +2,7 @@
 
 mod answers;
 mod callers;
+mod command_line;
 mod comparison;
 mod kit;
 mod lifecycle;
