@@ -12,6 +12,7 @@ mod issuer;
 mod key_field;
 mod observe;
 mod quotas;
+mod recipes;
 mod recovery_lookup;
 mod release_if;
 mod resend;
