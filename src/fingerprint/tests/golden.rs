@@ -34,7 +34,18 @@ fn body_digests_are_pinned() {
     .map(|(policy, media_type, body)| {
         reader(policy, media_type)(body.as_bytes()).digest.to_string()
     });
-    assert_eq!(digests, [""; 7]);
+    assert_eq!(
+        digests,
+        [
+            "9a43b7dde65f0990bff610eb4e42442a4b34dac66aefec589e7875073f05cfbf",
+            "5a1ad3a8d974d17b9e9c67ef9be9f766f2c362df46544940a34317f7dca5230a",
+            "ea46e6ee7cd8218379842c070ff26dd429bc98748d89526cb22f4726385a8805",
+            "e88b814295ab563f032acb3399126efbb16e3475bdd0c0f8ae475283927a0cd2",
+            "35473badd22f5583e62f3e0dbc9d17a73b0cb8b4a9abcbf58d2ffa8baf85a3a3",
+            "deff2c4a1fcd1645d7a997e829997b8391cb5c937aa5a755706097cb4cdd1427",
+            "613edf0b9369d568e4234af6f1adfbc3b8c3e8e8e8fbac53030a4eb7d5353581",
+        ]
+    );
 }
 
 #[test]
@@ -65,5 +76,21 @@ fn addresses_and_fingerprints_are_pinned() {
         digests(&[("cookie", "x=1")], None, body),
         digests(&[], Some(Caller::named("https://issuer.test", "client")), "{}"),
     ];
-    assert_eq!(all, [""; 3]);
+    assert_eq!(
+        all,
+        [
+            "10579305874b34c4d096877454254693 661e49b2c2a309d29d91e66699188c7f \
+             30eca51c88551a95f0d97b822b619940c39e545172338857003dc46788e07f5d \
+             Some(7d150c4b898fc7c1c8c1365ca8ae5a1d) \
+             fb74e8f43f5c89f22611fcd571413c67",
+            "c96950ec3b28715ca2dc0ef33d622765 67625391a847c2d9eb996db0a7410692 \
+             c12d1fa7c05884533a978a379c8ab49f97e9ef9cc1556263bf3bc7006ed6827e \
+             Some(8aa77539f8868d4d15e5283ee67e562b) \
+             9b14992884a28a03f1116fde22b9f0a7",
+            "7ec2b621444f58ccabe200a855cb0211 c83a9dc091792bd25f1402870f2078ba \
+             7a673b743e07c123b0362aa9c7b87720262fa680cedc6589aa36b538afca604d \
+             None \
+             03a0bb4c0470d533394aed54464bdbec",
+        ]
+    );
 }
