@@ -43,7 +43,7 @@ section! {
         max_in_flight: NonZeroUsize = const { NonZeroUsize::new(10_000).unwrap() },
         /// Where large guarded bodies wait; `$TMPDIR` or `/tmp` if left out.
         spool_dir: Option<PathBuf> = None,
-        /// The most that all of those bodies may take there.
+        /// The most that large guarded bodies may take in `spool_dir` together.
         max_spool: Size = Size(8 << 30),
         /// Threads that serve requests; one per core, up to 4, if left out.
         threads: Option<NonZeroUsize> = None,
@@ -68,7 +68,8 @@ section! {
         host: HostHeader = HostHeader::Preserve,
         /// Without a status by then, the client gets 504. Also limits each lookup.
         timeout: Period = Period::seconds(30),
-        /// How long a guarded write's answer is still awaited and stored.
+        /// How long a guarded write's answer is still awaited and stored. Left out, it is never
+        /// below `timeout`.
         late_timeout: Period = Period::seconds(300),
         /// How long an idle connection is reused. Keep it below the backend's keep-alive;
         /// `"0s"` opens a new one each time.
