@@ -204,6 +204,7 @@ impl Store for Redis {
             true => Vec::new(),
             false => self.topology.request_from(node, read).await?,
         };
+        replies.iter().try_for_each(check_listed)?;
         // A key that has expired or moved to another shard since the `SCAN` is left out.
         let entries = keys.iter().zip(replies).filter_map(|(key, reply)| {
             let id: RecordId = key.strip_prefix(&prefix)?.parse().ok()?;
@@ -222,6 +223,16 @@ impl Store for Redis {
 fn write_put(command: &mut redis::Cmd, put: &Put, condition: Option<&str>) {
     let life = put.life.map(|life| ("PX", millis(life)));
     command.arg(&put.value[..]).arg(life).arg(condition);
+}
+
+/// Fails for an error that is about the server, and not about the one key.
+fn check_listed(reply: &Value) -> Result<(), StoreError> {
+    match reply {
+        Value::ServerError(error) if !["MOVED", "ASK", "WRONGTYPE"].contains(&error.code()) => {
+            Err(node::refused(error))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn entry((value, life, seconds, micros): (Vec<u8>, i64, u64, u64)) -> Entry {

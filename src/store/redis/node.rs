@@ -124,7 +124,14 @@ impl Link {
     /// For work that no request's deadline covers.
     async fn send_patiently(&self, pipeline: &Pipeline) -> Replies {
         self.connect().await?;
-        let replies = timeout(self.timeout, self.send(pipeline, &mut false)).await;
+        let tries = async {
+            match self.send(pipeline, &mut false).await {
+                // The server may have closed the connection while it was idle.
+                Err(StoreError::MaybeApplied(_)) => self.send(pipeline, &mut false).await,
+                replies => replies,
+            }
+        };
+        let replies = timeout(self.timeout, tries).await;
         replies.unwrap_or_else(|_| Err(StoreError::MaybeApplied(self.timed_out())))
     }
 
@@ -177,13 +184,17 @@ impl Link {
 
     fn describe(&self, cause: &dyn std::fmt::Display) -> String {
         let address = self.client.get_connection_info().addr();
-        format!("Redis at {address}: {cause}")
+        format!("Redis at {address}: {}", without_arguments(&cause.to_string()))
     }
 }
 
-/// An error reply. Redis may quote a command's arguments after its first sentence.
+/// An error reply.
 pub fn refused(error: &ServerError) -> StoreError {
-    let details = error.details().unwrap_or_default();
-    let cause = details.split(", with args").next().unwrap_or_default();
+    let cause = without_arguments(error.details().unwrap_or_default());
     StoreError::NotApplied(format!("Redis answered {} {cause}", error.code()))
+}
+
+/// Redis quotes the arguments of a command that it does not know: a password, or an answer.
+fn without_arguments(message: &str) -> &str {
+    message.split(", with args").next().unwrap_or_default()
 }

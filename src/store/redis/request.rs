@@ -149,7 +149,7 @@ impl Topology {
                     // A former primary. Its name, or a sentinel, may lead to the new one by now.
                     ServerErrorKind::ReadOnly | ServerErrorKind::MasterDown => {
                         node.link.disconnect();
-                        self.check_soon();
+                        self.doubt_informant();
                     }
                     _ => {}
                 }
@@ -157,8 +157,12 @@ impl Topology {
             if again {
                 continue;
             }
-            // An error now does not show that the first try did nothing.
-            if reconnected && let Some(Value::ServerError(error)) = replies.first() {
+            // An error now does not show that the first try did nothing. A value that was read
+            // after it does, and is how a full server replays.
+            if reconnected
+                && let [Value::ServerError(error), rest @ ..] = &replies[..]
+                && !matches!(rest, [Value::BulkString(_)])
+            {
                 return Err(super::node::refused(error));
             }
             return Ok(replies);

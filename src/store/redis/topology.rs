@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -36,6 +39,7 @@ pub struct Topology {
     /// In the order of their slots. Empty until a sentinel or the cluster has answered.
     shards: watch::Sender<Vec<Shard>>,
     check_requested: Notify,
+    informant_doubted: AtomicBool,
 }
 
 struct Shard {
@@ -60,6 +64,7 @@ impl Topology {
             nodes: Mutex::default(),
             shards: watch::Sender::new(shards),
             check_requested: Notify::new(),
+            informant_doubted: AtomicBool::new(false),
         }
     }
 
@@ -106,12 +111,19 @@ impl Topology {
         self.check_requested.notify_one();
     }
 
+    /// For when a supposed primary turns out to be a replica, which answers pings all the same.
+    pub fn doubt_informant(&self) {
+        self.informant_doubted.store(true, Relaxed);
+        self.check_soon();
+    }
+
     /// Follows failovers and resharding, and reports the store's health. Never returns.
     pub async fn watch(self: Arc<Self>, metrics: Arc<Metrics>) {
         let (mut was_up, mut eviction_checked) = (None, None::<Instant>);
         // Moves on after each failure, because an informant may be down, cut off or out of date.
         let mut informant = 0;
         loop {
+            informant += usize::from(self.informant_doubted.swap(false, Relaxed));
             let (discovered, pinged) = (self.discover(informant).await, self.ping().await);
             informant += usize::from(discovered.is_err() || pinged.is_err());
             match &pinged {
