@@ -2,10 +2,10 @@
 
 use std::{net::TcpStream, ops::Deref, process::Command};
 
-use redis::{FromRedisValue, RedisResult};
+use redis::{Connection, FromRedisValue, InfoDict, RedisResult};
 use tempfile::TempDir;
 
-use super::{Process, free_port};
+use super::{PATIENCE, Process, free_port, until};
 
 pub struct Redis {
     pub port: u16,
@@ -16,11 +16,22 @@ pub struct Redis {
 impl Redis {
     /// Keeps its data over a restart. `options` come last, and so override.
     pub fn start(options: &[&str]) -> Self {
+        let storage = "save ''\nappendonly yes\nappendfsync no\nrepl-diskless-sync-delay 0";
+        Self::launch(storage, options)
+    }
+
+    /// `config` is the text of its file.
+    pub fn sentinel(config: &str, options: &[&str]) -> Self {
+        Self::launch(config, &[options, &["--sentinel"]].concat())
+    }
+
+    fn launch(config: &str, options: &[&str]) -> Self {
         let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+        let file = folder.path().join("redis.conf");
+        std::fs::write(&file, format!("bind 127.0.0.1\nport {port}\n{config}\n")).unwrap();
         let mut command =
             Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
-        command.current_dir(&folder).args(["--bind", "127.0.0.1", "--port", &port.to_string()]);
-        command.args(["--save", "", "--appendonly", "yes", "--appendfsync", "no"]).args(options);
+        command.current_dir(&folder).arg(file).args(options);
         let process = Process::new(command, folder.path().join("log"));
         let redis = Self { port, process, _folder: folder };
         redis.restart();
@@ -36,8 +47,28 @@ impl Redis {
         });
     }
 
+    /// Starts a replica of this server, which has caught up on return.
+    pub fn replica(&self) -> Self {
+        let replica = Self::start(&["--replicaof", "127.0.0.1", &self.port.to_string()]);
+        replica.await_sync();
+        replica
+    }
+
+    pub fn await_sync(&self) {
+        until("the replica to catch up", || self.info("master_link_status") == "up");
+    }
+
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// A field of `INFO`, or nothing.
+    pub fn info(&self, field: &str) -> String {
+        self.run::<InfoDict>(&["INFO", "all"]).get(field).unwrap_or_default()
+    }
+
+    pub fn set(&self, setting: &str, value: &str) {
+        self.run::<()>(&["CONFIG", "SET", setting, value]);
     }
 
     #[track_caller]
@@ -46,8 +77,13 @@ impl Redis {
     }
 
     pub fn try_run<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
-        let mut connection = redis::Client::open(self.url())?.get_connection()?;
-        redis::cmd(words[0]).arg(&words[1..]).query(&mut connection)
+        redis::cmd(words[0]).arg(&words[1..]).query(&mut self.connect()?)
+    }
+
+    pub fn connect(&self) -> RedisResult<Connection> {
+        let connection = redis::Client::open(self.url())?.get_connection()?;
+        connection.set_read_timeout(Some(PATIENCE))?;
+        Ok(connection)
     }
 }
 

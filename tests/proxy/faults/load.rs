@@ -1,0 +1,164 @@
+//! Clients that write and retry while a test breaks things, and the count of what came of it.
+
+use std::{
+    fmt,
+    io::{self, BufReader, Write},
+    net::TcpStream,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{sink::Sink, *};
+
+const CLIENTS: usize = 16;
+/// How long a client first waits before it tries another proxy. It doubles each time.
+const FIRST_TIMEOUT: Duration = Duration::from_millis(200);
+const RETRIED: &[&str] =
+    &["in_progress", "store_unavailable", "overloaded", "upstream_unreachable", "upstream_timeout"];
+
+#[derive(Default)]
+pub struct Load {
+    tickets: AtomicUsize,
+    is_over: AtomicBool,
+}
+
+pub struct Tally {
+    /// Distinct keys.
+    pub writes: usize,
+    pub run_twice: usize,
+    /// Keys with an answer that a client got, and that a later retry did not replay.
+    pub lost: usize,
+    pub unknown: usize,
+}
+
+/// Writes through `proxies` for as long as `faults` takes, and then retries every key.
+pub fn under_load(proxies: &[Proxy], sink: &Sink, faults: impl FnOnce(&Load)) -> Tally {
+    let load = Load::default();
+    let mut seen = thread::scope(|scope| {
+        let clients = scope.spawn(|| at_once(CLIENTS, |_| load.write(Client::new(proxies))));
+        let ending = Ending(&load);
+        faults(&load);
+        drop(ending);
+        clients.join().unwrap().concat()
+    });
+    seen.sort_unstable();
+
+    let keys: Vec<_> = seen.chunk_by(|a, b| a.0 == b.0).collect();
+    let verdicts = at_once(CLIENTS, |first| {
+        let mut client = Client::new(proxies);
+        let judge = |seen: &&[Seen]| {
+            let last = client.settle(seen[0].0);
+            let is_replayed = |body: &Vec<u8>| last.is_replay() && last.body == *body;
+            let is_lost = !seen.iter().flat_map(|(_, body)| body).all(is_replayed);
+            (is_lost, last.error().is_some())
+        };
+        keys.iter().skip(first).step_by(CLIENTS).map(judge).collect::<Vec<_>>()
+    });
+    Tally {
+        writes: keys.len(),
+        run_twice: sink.keys_run_twice(),
+        lost: verdicts.iter().flatten().filter(|(is_lost, _)| *is_lost).count(),
+        unknown: verdicts.iter().flatten().filter(|(_, is_unknown)| *is_unknown).count(),
+    }
+}
+
+/// A key, and the answer that one client got unless the outcome was unknown.
+type Seen = (usize, Option<Vec<u8>>);
+
+impl Load {
+    /// Waits until the clients have got through this many more keys.
+    #[track_caller]
+    pub fn advance(&self, keys: usize) {
+        let goal = self.keys() + keys;
+        // Only a standstill is a failure, however slow the machine.
+        while let now = self.keys()
+            && now < goal
+        {
+            until("the writes to go on", || self.keys() > now);
+        }
+    }
+
+    pub fn keys(&self) -> usize {
+        key_of(self.tickets.load(Relaxed))
+    }
+
+    fn write(&self, mut client: Client) -> Vec<Seen> {
+        let mut seen = Vec::new();
+        while !self.is_over.load(Relaxed) {
+            let key = key_of(self.tickets.fetch_add(1, Relaxed));
+            let answer = client.settle(key);
+            seen.push((key, answer.error().is_none().then_some(answer.body)));
+        }
+        seen
+    }
+}
+
+/// Every fourth key goes to two clients, who race for it.
+fn key_of(ticket: usize) -> usize {
+    ticket * 4 / 5
+}
+
+/// Stops the clients, also when the test panics.
+struct Ending<'a>(&'a Load);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.is_over.store(true, Relaxed);
+    }
+}
+
+/// Keeps a connection to each proxy, and uses them in turn.
+struct Client {
+    connections: Vec<(u16, Option<BufReader<TcpStream>>)>,
+}
+
+impl Client {
+    fn new(proxies: &[Proxy]) -> Self {
+        Self { connections: proxies.iter().map(|proxy| (proxy.port, None)).collect() }
+    }
+
+    /// Retries until it has the upstream's answer, or `outcome_unknown`.
+    fn settle(&mut self, key: usize) -> Answer {
+        let deadline = Instant::now() + PATIENCE;
+        let (mut timeout, mut pause) = (FIRST_TIMEOUT, Duration::from_millis(1));
+        loop {
+            let result = self.send(key, timeout);
+            match result.as_ref().map(|answer| (answer.status, answer.error())) {
+                Ok((201, None) | (_, Some("outcome_unknown"))) => return result.unwrap(),
+                Ok((_, code)) => assert!(RETRIED.contains(&code.unwrap_or("")), "{result:?}"),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => timeout *= 2,
+                Err(_) => {}
+            }
+            assert!(Instant::now() < deadline, "key {key} never settled: {result:?}");
+            thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_millis(100));
+        }
+    }
+
+    fn send(&mut self, key: usize, timeout: Duration) -> io::Result<Answer> {
+        self.connections.rotate_left(1);
+        let (port, kept) = &mut self.connections[0];
+        let mut connection = match kept.take() {
+            Some(connection) => connection,
+            None => BufReader::new(TcpStream::connect(("127.0.0.1", *port))?),
+        };
+        let request = format!(
+            "POST /orders HTTP/1.1\r\nHost: api.test\r\nIdempotency-Key: {key}\r\n\
+             Content-Type: application/json\r\nContent-Length: 12\r\n\r\n{{\"amount\":1}}"
+        );
+        connection.get_ref().set_read_timeout(Some(timeout))?;
+        connection.get_mut().write_all(request.as_bytes())?;
+        let answer = Answer::read(&mut connection)?;
+        *kept = Some(connection);
+        Ok(answer)
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { writes, run_twice, lost, unknown } = self;
+        write!(f, "{writes} writes, {run_twice} run twice, {lost} answers lost, ")?;
+        write!(f, "{unknown} keys left unknown")
+    }
+}
