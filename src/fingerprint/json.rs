@@ -23,14 +23,20 @@ const END: u8 = 0xff;
 /// Sorting moves an object's bytes. Reducing large ones to a digest keeps each byte from being
 /// moved again at every level above it.
 const INLINE_OBJECT: usize = 256;
+const LARGE_BODY: usize = 1 << 20;
 
 /// `None` if `body` is not well-formed JSON.
 pub fn parse(body: &[u8], place: Place<'_>) -> Option<Parsed> {
     let text = std::str::from_utf8(body).ok()?;
+    // Growing a large buffer holds it twice, while room that is never touched costs nothing.
+    let (bytes, members) = match body.len() {
+        length @ ..LARGE_BODY => (length, 32),
+        length => (2 * length, memchr::memchr_iter(b':', body).count()),
+    };
     let mut parser = Parser {
         rest: text.strip_prefix('\u{feff}').unwrap_or(text).as_bytes(),
-        out: Vec::with_capacity(body.len() + INLINE_OBJECT),
-        members: Vec::with_capacity(32),
+        out: Vec::with_capacity(bytes + INLINE_OBJECT),
+        members: Vec::with_capacity(members),
         fields: Fields::default(),
         ambiguous: false,
     };
@@ -57,14 +63,14 @@ struct Member {
     /// The start of the name, which decides most comparisons.
     prefix: u64,
     start: u32,
-    name_end: u32,
+    /// Equal to `start` if the member is ignored.
     end: u32,
-    ignored: bool,
 }
 
 impl Member {
     fn name<'a>(&self, out: &'a [u8]) -> &'a [u8] {
-        &out[self.start as usize + 1..self.name_end as usize]
+        let rest = &out[self.start as usize + 1..];
+        &rest[..memchr::memchr(END, rest).unwrap_or(rest.len())]
     }
 }
 
@@ -141,9 +147,7 @@ impl Parser<'_> {
             self.members.push(Member {
                 prefix: prefix(&self.out[start + 1..], name_end - start - 1),
                 start: start as u32,
-                name_end: name_end as u32,
-                end: self.out.len() as u32,
-                ignored: place.is_ignored(),
+                end: if place.is_ignored() { start } else { self.out.len() } as u32,
             });
             more = self.next_or_close(b'}')?;
         }
@@ -160,8 +164,7 @@ impl Parser<'_> {
         members.sort_unstable_by(order);
         self.ambiguous |= members.windows(2).any(|m| order(&m[0], &m[1]).is_eq());
 
-        let kept = members.iter().filter(|member| !member.ignored);
-        let kept = kept.map(|member| member.start as usize..member.end as usize);
+        let kept = members.iter().map(|member| member.start as usize..member.end as usize);
         if kept.clone().map(|range| range.len()).sum::<usize>() > INLINE_OBJECT {
             let mut hasher = Hasher::new("object");
             for range in kept {

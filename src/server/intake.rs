@@ -30,6 +30,7 @@ use crate::{
 pub const PARSING_BUDGET: u32 = 24 << 20;
 /// Up to this size, a body is parsed on the thread that serves it, in well under a millisecond.
 const SMALL_BODY: u64 = 64 << 10;
+const PURGE_ABOVE: u64 = 4 << 20;
 /// Closing a connection with an upload unread resets it, and the client may never see its refusal.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -151,7 +152,12 @@ impl Intake {
         let lent = body.clone();
         let reading = tokio::task::spawn_blocking(move || {
             let _permit = permit;
-            read_body(&route, &format, &*lent, limit)
+            let reading = read_body(&route, &format, &*lent, limit);
+            // The allocator would keep this body's pages for a while, on top of the next one's.
+            if size > PURGE_ABOVE {
+                mimalloc::collect(true);
+            }
+            reading
         });
         let reading = reading.await;
         self.buffered = Arc::into_inner(body).unwrap_or_default();
