@@ -22,6 +22,9 @@ use crate::{
 };
 
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
+/// A lease that lapsed during an outage of the store says nothing about its owner, which gets this
+/// long after it to renew the lease or store its answer. It tries at least once a second.
+const OUTAGE_GRACE: Duration = Duration::from_secs(3);
 
 enum Finding {
     Present(Bytes),
@@ -40,6 +43,10 @@ impl<S: Store, U: Upstream> Guard<S, U> {
     ) -> Result<Option<Admission<'_, S, U>>, StoreError> {
         let (record, recovery) = (&found.value, &write.policy().recovery);
         let held = |retry_after| Ok(Some(Admission::refused(unknown(write.id, retry_after))));
+        let is_just_back = self.store.last_failure().is_some_and(|at| at.elapsed() < OUTAGE_GRACE);
+        if attempt.phase == Phase::Running && is_just_back {
+            return held(Some(LOOK_AGAIN));
+        }
         let Some(stamp) = self.note_lapse(write.id, found, attempt).await else {
             return Ok(None);
         };

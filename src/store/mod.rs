@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod contract;
+mod health;
 pub mod redis;
 mod sqlite;
 
@@ -10,7 +11,7 @@ use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use self::{redis::Redis, sqlite::Sqlite};
+use self::{health::Health, redis::Redis, sqlite::Sqlite};
 use crate::{
     config,
     digest::{CallId, RecordId},
@@ -45,6 +46,11 @@ pub trait Store: Send + Sync + 'static {
 
     /// One step through [`Space::Records`]. An entry that exists throughout comes at least once.
     fn scan(&self, cursor: Option<String>) -> impl Reply<Page>;
+
+    /// When this process last found the store failing.
+    fn last_failure(&self) -> Option<Instant> {
+        None
+    }
 }
 
 pub trait Reply<T>: Future<Output = Result<T, StoreError>> + Send {}
@@ -128,7 +134,7 @@ impl fmt::Display for Location {
 /// The configured store, with each operation measured.
 pub struct Backend {
     kind: Kind,
-    metrics: Arc<Metrics>,
+    health: Arc<Health>,
 }
 
 enum Kind {
@@ -143,15 +149,16 @@ impl Backend {
         settings: &config::Store,
         metrics: Arc<Metrics>,
     ) -> Result<Self, String> {
+        let health = Health::new(metrics);
         let kind = match location {
             Location::Embedded { path, .. } => {
-                Kind::Embedded(Sqlite::open(&path, settings, metrics.clone()).map_err(|cause| {
+                Kind::Embedded(Sqlite::open(&path, settings, health.clone()).map_err(|cause| {
                     format!("cannot open the store {}: {cause}", path.display())
                 })?)
             }
-            Location::Redis(target) => Kind::Redis(Redis::new(*target, settings, metrics.clone())),
+            Location::Redis(target) => Kind::Redis(Redis::new(*target, settings, health.clone())),
         };
-        Ok(Self { kind, metrics })
+        Ok(Self { kind, health })
     }
 
     /// Leaves the embedded store as a single file.
@@ -170,7 +177,7 @@ macro_rules! delegate {
                 Kind::Embedded(store) => store.$name($($argument),*).await,
                 Kind::Redis(store) => store.$name($($argument),*).await,
             };
-            self.metrics.store_operation(started, result.as_ref().err());
+            self.health.operated(started, result.as_ref().err());
             result
         }
     )*};
@@ -186,12 +193,16 @@ impl Store for Backend {
         fn scan(cursor: Option<String>) -> Page;
     }
 
+    fn last_failure(&self) -> Option<Instant> {
+        self.health.last_failure()
+    }
+
     async fn replicate(&self, at: Address, stamp: Stamp) -> Result<bool, StoreError> {
         match &self.kind {
             Kind::Redis(store) if store.waits_for_replicas() => {
                 let started = Instant::now();
                 let result = Box::pin(store.replicate(at, stamp)).await;
-                self.metrics.store_operation(started, result.as_ref().err());
+                self.health.operated(started, result.as_ref().err());
                 result
             }
             _ => Ok(true),

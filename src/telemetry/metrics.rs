@@ -6,10 +6,8 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
     TextEncoder, core::Collector,
 };
-use tokio::time::Instant;
 
-use super::warn_throttled;
-use crate::{outcome::Outcome, route::Route, store::StoreError, sync::lock};
+use crate::{outcome::Outcome, route::Route, sync::lock};
 
 const BUCKETS: [f64; 14] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
@@ -20,8 +18,8 @@ pub struct Metrics {
     pub guarded_latency: Histogram,
     pub unguarded_latency: Histogram,
     pub upstream_latency: Histogram,
-    store_latency: Histogram,
-    store_errors: IntCounter,
+    pub store_latency: Histogram,
+    pub store_errors: IntCounter,
     pub store_up: IntGauge,
     pub store_may_evict: IntGauge,
     pub in_flight: IntGauge,
@@ -87,14 +85,6 @@ impl Metrics {
 
     pub fn recovered(&self, by: &'static str) {
         self.recoveries.with_label_values(&[by]).inc();
-    }
-
-    pub fn store_operation(&self, started: Instant, error: Option<&StoreError>) {
-        self.store_latency.observe(started.elapsed().as_secs_f64());
-        if let Some(error) = error.filter(|error| !matches!(error, StoreError::BadCursor)) {
-            self.store_errors.inc();
-            warn_throttled!(%error, "a store operation failed");
-        }
     }
 
     pub fn render(&self) -> prometheus::Result<String> {

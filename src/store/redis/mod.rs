@@ -24,13 +24,12 @@ use self::{
     topology::Topology,
 };
 use super::{
-    Address, Entry, HEAD_SIZE, Page, Put, SCAN_STEP, Space, Stamp, Store, StoreError, TALLY_LIFE,
-    millis,
+    Address, Entry, HEAD_SIZE, Health, Page, Put, SCAN_STEP, Space, Stamp, Store, StoreError,
+    TALLY_LIFE, millis,
 };
 use crate::{
     config,
     digest::{CallId, RecordId},
-    telemetry::Metrics,
 };
 
 /// Leaves a script unless the value has the stamp in `ARGV[1]`, padded as `stamp_of` pads.
@@ -83,10 +82,10 @@ pub struct Redis {
 }
 
 impl Redis {
-    pub fn new(target: Target, settings: &config::Store, metrics: Arc<Metrics>) -> Self {
+    pub fn new(target: Target, settings: &config::Store, health: Arc<Health>) -> Self {
         let topology = Arc::new(Topology::new(target, settings));
         Self {
-            _watcher: AbortOnDropHandle::new(tokio::spawn(topology.clone().watch(metrics))),
+            _watcher: AbortOnDropHandle::new(tokio::spawn(topology.clone().watch(health))),
             topology,
             namespace: settings.namespace.clone(),
         }

@@ -21,7 +21,12 @@ use super::{
     parse,
     target::{Layout, Target},
 };
-use crate::{config, store::StoreError, sync::lock, telemetry::Metrics};
+use crate::{
+    config,
+    store::{Health, StoreError},
+    sync::lock,
+    telemetry::Metrics,
+};
 
 const LAST_SLOT: u16 = 16_383;
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -118,7 +123,7 @@ impl Topology {
     }
 
     /// Follows failovers and resharding, and reports the store's health. Never returns.
-    pub async fn watch(self: Arc<Self>, metrics: Arc<Metrics>) {
+    pub async fn watch(self: Arc<Self>, health: Arc<Health>) {
         let (mut was_up, mut eviction_checked) = (None, None::<Instant>);
         // Moves on after each failure, because an informant may be down, cut off or out of date.
         let mut informant = 0;
@@ -135,14 +140,14 @@ impl Topology {
                 _ => {}
             }
             was_up = Some(pinged.is_ok());
-            metrics.store_up.set(pinged.is_ok().into());
+            health.checked(pinged.is_ok());
             if pinged.is_err() || matches!(discovered, Ok(true)) {
                 eviction_checked = None;
             }
             if pinged.is_ok()
                 && eviction_checked.is_none_or(|at| at.elapsed() > EVICTION_CHECK_INTERVAL)
             {
-                self.check_eviction(&metrics).await;
+                self.check_eviction(&health.metrics).await;
                 eviction_checked = Some(Instant::now());
             }
             sleep(MIN_CHECK_INTERVAL).await;

@@ -9,14 +9,13 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use self::writer::Writer;
 use super::{
-    Address, Entry, HEAD_SIZE, Page, Put, SCAN_STEP, Space, Stamp, Store, StoreError, TALLY_LIFE,
-    millis, stamp_of,
+    Address, Entry, HEAD_SIZE, Health, Page, Put, SCAN_STEP, Space, Stamp, Store, StoreError,
+    TALLY_LIFE, millis, stamp_of,
 };
 use crate::{
     body::BoxError,
     config,
     digest::{CallId, RecordId},
-    telemetry::Metrics,
 };
 
 /// "idpx", which tells this file from other SQLite databases.
@@ -44,7 +43,7 @@ impl Sqlite {
     pub fn open(
         path: &Path,
         settings: &config::Store,
-        metrics: Arc<Metrics>,
+        health: Arc<Health>,
     ) -> Result<Self, BoxError> {
         // Answers are private. SQLite gives its side files the same mode.
         let mut options = OpenOptions::new();
@@ -65,7 +64,7 @@ impl Sqlite {
              COMMIT;"
         ))?;
         Ok(Self {
-            writer: Writer::start(connection, settings.timeout.0, purge, metrics)?,
+            writer: Writer::start(connection, settings.timeout.0, purge, health)?,
             namespace: settings.namespace.clone(),
         })
     }

@@ -12,7 +12,10 @@ use std::{
 use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 use tokio::sync::oneshot;
 
-use crate::{body::BoxError, store::StoreError, telemetry::Metrics};
+use crate::{
+    body::BoxError,
+    store::{Health, StoreError},
+};
 
 const MAX_QUEUE: usize = 16_384;
 const MAX_BATCH: usize = 512;
@@ -63,13 +66,13 @@ impl Writer {
         db: Connection,
         timeout: Duration,
         purge: Purge,
-        metrics: Arc<Metrics>,
+        health: Arc<Health>,
     ) -> Result<Self, BoxError> {
         db.busy_timeout(timeout.min(Duration::from_secs(60)))?;
         let (queue, messages) = mpsc::sync_channel(MAX_QUEUE);
-        metrics.store_up.set(1);
+        health.checked(true);
         let thread = std::thread::Builder::new().name("store".into());
-        thread.spawn(move || serve(db, &messages, purge, &metrics))?;
+        thread.spawn(move || serve(db, &messages, purge, &health))?;
         Ok(Self { queue, timeout })
     }
 
@@ -97,7 +100,7 @@ impl Writer {
     }
 }
 
-fn serve(mut db: Connection, messages: &Receiver<Message>, purge: Purge, metrics: &Metrics) {
+fn serve(mut db: Connection, messages: &Receiver<Message>, purge: Purge, health: &Health) {
     let mut purge_at = Instant::now();
     let mut closing = None;
     while closing.is_none() {
@@ -113,7 +116,7 @@ fn serve(mut db: Connection, messages: &Receiver<Message>, purge: Purge, metrics
                 Message::Close(sender) => closing = Some(sender),
             }
         }
-        commit(&mut db, jobs, metrics);
+        commit(&mut db, jobs, health);
         if Instant::now() >= purge_at && !transact(&mut db, purge).unwrap_or(false) {
             purge_at = Instant::now() + PURGE_INTERVAL;
         }
@@ -122,7 +125,7 @@ fn serve(mut db: Connection, messages: &Receiver<Message>, purge: Purge, metrics
     drop(closing);
 }
 
-fn commit(db: &mut Connection, mut jobs: Vec<Box<dyn Job>>, metrics: &Metrics) {
+fn commit(db: &mut Connection, mut jobs: Vec<Box<dyn Job>>, health: &Health) {
     if jobs.is_empty() {
         return;
     }
@@ -130,7 +133,7 @@ fn commit(db: &mut Connection, mut jobs: Vec<Box<dyn Job>>, metrics: &Metrics) {
     let result = transact(db, |db, now| jobs.iter_mut().try_for_each(|job| job.run(db, now)));
     // A read that works says nothing about a disk that is full.
     if result.is_err() || db.total_changes() != changes {
-        metrics.store_up.set(result.is_ok().into());
+        health.checked(result.is_ok());
     }
     let error = match result {
         Ok(()) => None,
@@ -139,7 +142,7 @@ fn commit(db: &mut Connection, mut jobs: Vec<Box<dyn Job>>, metrics: &Metrics) {
         }
         // On a full disk, the replays in this batch can still succeed without the writes.
         Err(_) if jobs.len() > 1 => {
-            return jobs.into_iter().for_each(|job| commit(db, vec![job], metrics));
+            return jobs.into_iter().for_each(|job| commit(db, vec![job], health));
         }
         Err(error) => Some(StoreError::MaybeApplied(error.to_string())),
     };

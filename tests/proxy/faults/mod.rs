@@ -7,6 +7,7 @@ mod exhaustion;
 mod hostile;
 mod load;
 mod outages;
+mod races;
 mod replicas;
 mod secured;
 mod sentinel;
