@@ -32,14 +32,18 @@ pub fn is_hop_by_hop(name: &HeaderName) -> bool {
 }
 
 /// Removes the hop-by-hop headers and those that `Connection` names, except the framing, which
-/// is left for the caller to decide.
-pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    let is_removed = |name: &HeaderName| is_hop_by_hop(name) && name != TRANSFER_ENCODING;
+/// is left for the caller to decide. `others` go with them.
+pub fn remove_hop_by_hop(headers: &mut HeaderMap, others: &[HeaderName]) {
+    let is_removed = |name: &HeaderName| {
+        (is_hop_by_hop(name) && name != TRANSFER_ENCODING) || others.contains(name)
+    };
     let mut names: Vec<HeaderName> = headers.keys().filter(|n| is_removed(n)).cloned().collect();
     if names.is_empty() {
         return;
     }
-    let named = list(headers, CONNECTION).filter_map(|name| name.parse().ok());
+    let named = list(headers, CONNECTION)
+        .filter(|&name| name != "keep-alive")
+        .filter_map(|name| name.parse().ok());
     names.extend(named.filter(|name| ![HOST, CONTENT_LENGTH, TRANSFER_ENCODING].contains(name)));
     for name in names {
         headers.remove(name);

@@ -21,6 +21,7 @@ enum Exponent {
 
 impl<'a> Number<'a> {
     /// Reads the number at the start of `text`, and returns it with the length of its spelling.
+    #[inline(always)]
     pub fn parse(text: &'a [u8]) -> Option<(Self, usize)> {
         let negative = text.first() == Some(&b'-');
         let (whole, mut rest) = split_digits(&text[usize::from(negative)..])?;
@@ -59,12 +60,13 @@ impl<'a> Number<'a> {
     }
 
     /// Appends the one spelling that all spellings of this number share, such as `-25e-1`.
+    #[inline(always)]
     pub fn write_canonical(&self, out: &mut Vec<u8>) {
         if self.negative {
             out.push(b'-');
         }
-        out.extend_from_slice(self.digits[0]);
-        out.extend_from_slice(self.digits[1]);
+        // Byte by byte, which for a few digits is faster than a call to `memcpy`.
+        self.digits.iter().for_each(|digits| digits.iter().for_each(|&digit| out.push(digit)));
         let mut buffer = itoa::Buffer::new();
         let exponent = match &self.exponent {
             Exponent::Small(0) => return,
@@ -72,7 +74,7 @@ impl<'a> Number<'a> {
             Exponent::Huge(exponent) => exponent,
         };
         out.push(b'e');
-        out.extend_from_slice(exponent);
+        exponent.iter().for_each(|&digit| out.push(digit));
     }
 
     /// The number as one would write it in a string: `5e3` is `5000`.

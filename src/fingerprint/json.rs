@@ -10,6 +10,7 @@
 //! | object of over `INLINE_OBJECT` bytes | `#`, the digest of its members |
 
 use serde::de::IgnoredAny;
+use wide::u8x16;
 
 use super::{Parsed, rules::Place};
 use crate::{
@@ -75,39 +76,48 @@ impl Member {
 }
 
 impl Parser<'_> {
+    #[inline(always)]
     fn value(&mut self, place: Place<'_>, depth: usize) -> Option<()> {
-        let (first, start) = (self.peek()?, self.out.len());
+        let (first, spelled, start) = (self.peek()?, self.rest, self.out.len());
         match first {
-            b'"' => {
-                self.string()?;
-                let text = &self.out[start + 1..];
-                place.read(&mut self.fields, || Value::scalar(text, place.fold_values));
-                self.end_string(start, place.fold_values);
-            }
-            b'{' | b'[' => {
-                match first {
-                    _ if depth == MAX_DEPTH => self.skip_value()?,
-                    b'{' => self.object(place, depth + 1)?,
-                    _ => self.array(place, depth + 1)?,
-                }
-                let canonical = &self.out[start..];
-                place.read(&mut self.fields, || Some(Value::composite(canonical)));
-            }
+            b'"' => self.string()?,
+            b'{' | b'[' if depth == MAX_DEPTH => self.skip_value()?,
+            b'{' => self.object(place, depth + 1)?,
+            b'[' => self.array(place, depth + 1)?,
             b'n' => self.word(b"null")?,
-            b't' | b'f' => {
-                let word: &[u8] = if first == b't' { b"true" } else { b"false" };
-                self.word(word)?;
-                place.read(&mut self.fields, || Value::scalar(word, false));
-            }
-            _ => {
-                let (number, length) = Number::parse(self.rest)?;
-                self.rest = &self.rest[length..];
-                self.out.push(b'd');
-                number.write_canonical(&mut self.out);
-                self.out.push(END);
-                place.read(&mut self.fields, || Value::scalar(&number.to_text(), false));
-            }
+            b't' => self.word(b"true")?,
+            b'f' => self.word(b"false")?,
+            _ => self.number()?,
         }
+        if place.is_read() {
+            self.note_field(place, spelled, start);
+        }
+        if first == b'"' {
+            self.end_string(start, place.fold_values);
+        }
+        Some(())
+    }
+
+    /// Keeps the value that was read from `spelled` and written from `start` on.
+    #[cold]
+    fn note_field(&mut self, place: Place<'_>, spelled: &[u8], start: usize) {
+        let canonical = &self.out[start..];
+        place.read(&mut self.fields, || match spelled.first()? {
+            b'"' => Value::scalar(&canonical[1..], place.fold_values),
+            b'{' | b'[' => Some(Value::composite(canonical)),
+            b'n' => None,
+            b't' => Value::scalar(b"true", false),
+            b'f' => Value::scalar(b"false", false),
+            _ => Value::scalar(&Number::parse(spelled)?.0.to_text(), false),
+        });
+    }
+
+    fn number(&mut self) -> Option<()> {
+        let (number, length) = Number::parse(self.rest)?;
+        self.rest = &self.rest[length..];
+        self.out.push(b'd');
+        number.write_canonical(&mut self.out);
+        self.out.push(END);
         Some(())
     }
 
@@ -189,14 +199,20 @@ impl Parser<'_> {
         self.out.push(b's');
         self.rest = &self.rest[1..];
         loop {
-            let (plain, rest) = self.rest.split_at(plain_length(self.rest));
-            self.out.extend_from_slice(plain);
-            let (&special, rest) = rest.split_first()?;
-            self.rest = rest;
-            match special {
-                b'"' => return Some(()),
-                b'\\' => self.escape()?,
-                _ => return None,
+            // Copying a whole block and cutting it back is faster than copying just enough.
+            let block = self.rest.first_chunk().copied().unwrap_or_else(|| padded(self.rest));
+            let (plain, start) = (plain_length(block), self.out.len());
+            self.out.extend_from_slice(&block);
+            self.out.truncate(start + plain);
+            self.rest = self.rest.get(plain..)?;
+            if plain < block.len() {
+                let (&special, rest) = self.rest.split_first()?;
+                self.rest = rest;
+                match special {
+                    b'"' => return Some(()),
+                    b'\\' => self.escape()?,
+                    _ => return None,
+                }
             }
         }
     }
@@ -204,12 +220,21 @@ impl Parser<'_> {
     #[inline(always)]
     fn end_string(&mut self, start: usize, fold: bool) {
         if fold {
-            let text = self.out.split_off(start + 1);
-            self.out.extend_from_slice(&fold_if(true, &text));
+            self.fold_from(start + 1);
         }
         self.out.push(END);
     }
 
+    #[cold]
+    fn fold_from(&mut self, start: usize) {
+        if self.out[start..].is_ascii() {
+            return self.out[start..].make_ascii_lowercase();
+        }
+        let text = self.out.split_off(start);
+        self.out.extend_from_slice(&fold_if(true, &text));
+    }
+
+    #[cold]
     fn escape(&mut self) -> Option<()> {
         let (&letter, rest) = self.rest.split_first()?;
         self.rest = rest;
@@ -248,6 +273,7 @@ impl Parser<'_> {
     }
 
     /// Passes over a value that is nested too deeply. `serde_json` does so without recursion.
+    #[cold]
     fn skip_value(&mut self) -> Option<()> {
         self.ambiguous = true;
         let mut values = serde_json::Deserializer::from_slice(self.rest).into_iter::<IgnoredAny>();
@@ -258,6 +284,7 @@ impl Parser<'_> {
         Some(())
     }
 
+    #[inline]
     fn word(&mut self, word: &[u8]) -> Option<()> {
         self.rest = self.rest.strip_prefix(word)?;
         self.out.push(word[0]);
@@ -284,10 +311,13 @@ impl Parser<'_> {
 
     #[inline]
     fn peek(&mut self) -> Option<u8> {
-        while let [b' ' | b'\t' | b'\n' | b'\r', rest @ ..] = self.rest {
-            self.rest = rest;
+        loop {
+            match *self.rest.first()? {
+                byte @ b'!'.. => return Some(byte),
+                b' ' | b'\t' | b'\n' | b'\r' => self.rest = &self.rest[1..],
+                byte => return Some(byte),
+            }
         }
-        self.rest.first().copied()
     }
 
     #[inline]
@@ -301,29 +331,24 @@ impl Parser<'_> {
 /// The first eight of the `length` bytes that `text` starts with, ordered as those bytes are.
 #[inline]
 fn prefix(text: &[u8], length: usize) -> u64 {
-    let word = text.first_chunk().copied().unwrap_or_else(|| {
-        let mut padded = [0; 8];
-        padded[..text.len()].copy_from_slice(text);
-        padded
-    });
+    let word = text.first_chunk().copied().unwrap_or_else(|| padded(text));
     let beyond = u64::MAX.checked_shr(8 * length.min(8) as u32).unwrap_or(0);
     u64::from_be_bytes(word) & !beyond
 }
 
-/// How many bytes come before the first quote, backslash or control character. Eight are tested
-/// at once: subtracting from each byte borrows into its top bit exactly where it was smaller.
+/// Fewer than `N` bytes, and zeros after them.
+#[cold]
+fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
+    let mut padded = [0; N];
+    padded[..text.len()].copy_from_slice(text);
+    padded
+}
+
+/// How many bytes come before the first quote, backslash or control character.
 #[inline]
-fn plain_length(text: &[u8]) -> usize {
-    let each = |byte: u8| u64::from_ne_bytes([byte; 8]);
-    let below = |word: u64, byte: u8| word.wrapping_sub(each(byte)) & !word & each(0x80);
-    let (words, tail) = text.as_chunks();
-    for (index, &word) in words.iter().enumerate() {
-        let word = u64::from_le_bytes(word);
-        let found = below(word ^ each(b'"'), 1) | below(word ^ each(b'\\'), 1) | below(word, b' ');
-        if found != 0 {
-            return index * 8 + found.trailing_zeros() as usize / 8;
-        }
-    }
-    let is_plain = |byte: &&u8| !matches!(byte, b'"' | b'\\' | ..b' ');
-    words.len() * 8 + tail.iter().take_while(is_plain).count()
+fn plain_length(block: [u8; 16]) -> usize {
+    let (block, each) = (u8x16::from_array(block), u8x16::splat);
+    let special =
+        block.simd_eq(each(b'"')) | block.simd_eq(each(b'\\')) | block.simd_lt(each(b' '));
+    (special.to_bitmask() | 1 << 16).trailing_zeros() as usize
 }

@@ -97,7 +97,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         }
 
         let started = Instant::now();
-        let connection = claim.keep(self.upstream.connect()).await;
+        let connection = claim.keep(pin!(self.upstream.connect())).await;
         let connection = connection.ok_or_else(stopping)??;
         if is_protected {
             let held = claim.is_held().await;
@@ -109,7 +109,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         }
 
         let deadline = Instant::now() + self.late_timeout;
-        let status = async {
+        let status = pin!(async {
             let mut sending = pin!(self.upstream.send(connection, request));
             let patience = deadline.min(started + self.timeout);
             if let Ok(response) = timeout_at(patience, &mut sending).await {
@@ -119,7 +119,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
                 client.reply(Reply::Refused(Code::UpstreamTimeout.about(write.id)));
             }
             timeout_at(deadline, sending).await.ok()
-        };
+        });
         let response = claim.keep(status).await.flatten();
         Ok((response.ok_or(Failure::MaybeSent)??, deadline))
     }
@@ -135,7 +135,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
             return Ok(Ok(()));
         }
         let facts = claim.record.facts.clone();
-        let reserved = Box::pin(claim.keep(self.reserve(write, &facts))).await;
+        let reserved = claim.keep(Box::pin(self.reserve(write, &facts)).as_mut()).await;
         reserved.unwrap_or(Ok(Err(Code::Overloaded.into())))
     }
 
@@ -270,7 +270,8 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         let give_up = Instant::now() + claim.record.life(self.lease);
         let [mut pause, longest] = RETRY_INTERVALS;
         let is_stored = loop {
-            let is_last = claim.keep(sleep(pause)).await.is_none() || Instant::now() > give_up;
+            let is_last =
+                claim.keep(pin!(sleep(pause))).await.is_none() || Instant::now() > give_up;
             match self.conclude(&mut claim, write, verdict).await {
                 Ok(_) => break true,
                 Err(StoreError::Unreadable) => break false,

@@ -1,6 +1,6 @@
 //! The lock on a record: an attempt's token, and the lease that keeps it `running`.
 
-use std::{convert::Infallible, future::pending, time::Duration};
+use std::{convert::Infallible, future::pending, pin::Pin, time::Duration};
 
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -65,7 +65,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
     }
 
     /// Renews the lease for as long as `work` takes. `None` if the proxy is stopping.
-    pub async fn keep<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn keep<T>(&mut self, work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
         let abandoned = &self.guard.abandoned;
         tokio::select! {
             biased;

@@ -139,7 +139,9 @@ impl<S: Store, U: Upstream> Guard<S, U> {
     /// that it held becomes unknown.
     pub async fn run(&self, write: &Write, request: Request<Buffered>, mut client: impl Client) {
         match self.admit(write).await {
-            Ok(Admission::Claimed(claim)) => self.attempt(claim, write, request, client).await,
+            Ok(Admission::Claimed(claim)) => {
+                Box::pin(self.attempt(claim, write, request, client)).await
+            }
             Ok(Admission::Answered(reply)) => client.reply(reply),
             Ok(Admission::Unclaimed(error)) => {
                 Box::pin(self.without_claim(error, write, request, client)).await;

@@ -1,5 +1,7 @@
 //! Decides what the upstream's answer means for a record.
 
+use std::pin::pin;
+
 use bytes::Bytes;
 use http::{
     HeaderMap, Response, StatusCode,
@@ -56,7 +58,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         let (mut head, body) = response.into_parts();
         let mut collector = Collector::new(body);
         if !is_event_stream(&head.headers) {
-            let read = claim.keep(timeout_at(deadline, collector.read(limit))).await;
+            let read = claim.keep(pin!(timeout_at(deadline, collector.read(limit)))).await;
             if !matches!(read, Some(Ok(()))) {
                 collector.cut_off();
             }

@@ -52,9 +52,7 @@ pub fn prepare(request: &mut Request<impl HttpBody>, peer: &Peer, is_write: bool
             && headers::lists(fields, CONNECTION, "upgrade")
             && !headers::lists(fields, UPGRADE, "h2c")
     });
-    headers::remove_hop_by_hop(fields);
-    fields.remove(headers::ATTEMPT);
-    fields.remove(headers::RESUMED);
+    headers::remove_hop_by_hop(fields, &[headers::ATTEMPT, headers::RESUMED]);
     if takes_trailers {
         fields.insert(TE, HeaderValue::from_static("trailers"));
     }
@@ -63,8 +61,9 @@ pub fn prepare(request: &mut Request<impl HttpBody>, peer: &Peer, is_write: bool
         fields.insert(UPGRADE, protocol.clone());
     }
 
-    fields.append(FORWARDED_FOR, peer.ip.clone());
-    join_lines(fields, FORWARDED_FOR, ", ");
+    if fields.append(FORWARDED_FOR, peer.ip.clone()) {
+        join_lines(fields, FORWARDED_FOR, ", ");
+    }
     fields.entry(FORWARDED_PROTO).or_insert_with(|| peer.scheme.clone());
     if let Some(host) = fields.get(HOST).cloned() {
         fields.entry(FORWARDED_HOST).or_insert(host);

@@ -1,10 +1,18 @@
 //! Sends each request down its path: guarded, observed or passed through.
 
-use std::sync::Arc;
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
 use hyper::body::Incoming;
-use tokio::{sync::oneshot, time::Instant};
+use tokio::{
+    runtime::Handle,
+    sync::oneshot::{self, error::TryRecvError},
+    time::Instant,
+};
 
 use super::{
     App,
@@ -12,6 +20,7 @@ use super::{
     cors::Cors,
     forwarding::{self, Peer},
     intake::{Intake, Rejection},
+    listener::Handled,
     pass,
 };
 use crate::{
@@ -25,17 +34,49 @@ use crate::{
 
 enum Path {
     Through(Arc<Route>, Request<Body>),
-    /// A task of its own will send the answer.
-    Guarded(oneshot::Receiver<Response<Body>>),
+    Guarded(Guarded),
 }
 
-/// Not `async`, because hyper drops the future of a client that has hung up, perhaps unpolled.
-/// A guarded write must be in its own task by then.
+/// A guarded write. It runs in its client's task, and moves to one of its own if it is dropped with
+/// work left: hyper drops it, perhaps unpolled, when the client hangs up or has its answer.
+struct Guarded {
+    work: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    /// Only `work` sends to it, so it needs no waker.
+    answer: oneshot::Receiver<Response<Body>>,
+}
+
+impl Future for Guarded {
+    type Output = Response<Body>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.work = self
+            .work
+            .take()
+            .and_then(|mut work| work.as_mut().poll(cx).is_pending().then_some(work));
+        match self.answer.try_recv() {
+            Ok(response) => Poll::Ready(response),
+            Err(TryRecvError::Empty) => Poll::Pending,
+            Err(TryRecvError::Closed) => Poll::Ready(bare(StatusCode::BAD_GATEWAY)),
+        }
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            runtime.spawn(work);
+        }
+    }
+}
+
+/// Not `async`, so that a [`Guarded`] exists before hyper can drop the future.
 pub fn handle(
     app: Arc<App>,
     peer: &Peer,
     mut request: Request<Incoming>,
-) -> impl Future<Output = Response<Body>> + use<> {
+) -> impl Future<Output = Handled> + use<> {
     let started = Instant::now();
     let is_http1 = request.version() < Version::HTTP_2;
     let method = write_method(request.method().as_str());
@@ -53,16 +94,16 @@ pub fn handle(
         false => Path::Through(route.clone(), request),
         true => {
             let (call, answer) = Call::new(app.clone(), route.clone(), request.headers(), started);
-            match route.policy.mode {
-                Mode::Observe => tokio::spawn(observe(call, request)),
-                _ => tokio::spawn(enforce(call, request)),
+            let work: Pin<Box<dyn Future<Output = ()> + Send>> = match route.policy.mode {
+                Mode::Observe => Box::pin(observe(call, request)),
+                _ => Box::pin(enforce(call, request)),
             };
-            Path::Guarded(answer)
+            Path::Guarded(Guarded { work: Some(work), answer })
         }
     };
     async move {
         let mut response = match path {
-            Path::Guarded(answer) => answer.await.unwrap_or_else(|_| bare(StatusCode::BAD_GATEWAY)),
+            Path::Guarded(guarded) => guarded.await,
             Path::Through(_, request) if request.method() == Method::CONNECT => {
                 bare(StatusCode::NOT_IMPLEMENTED)
             }
@@ -78,7 +119,7 @@ pub fn handle(
         if is_http1 && app.is_draining() && !is_upgrade {
             (response.headers_mut()).insert(CONNECTION, HeaderValue::from_static("close"));
         }
-        response
+        Ok(response)
     }
 }
 

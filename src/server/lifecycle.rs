@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
-use http::{Request, Response};
+use http::Request;
 use hyper::body::Incoming;
 use tokio::{
     runtime,
@@ -16,12 +16,12 @@ use super::{
     App,
     forwarding::Peer,
     handler,
-    listener::{Handler, Listener, bind},
+    listener::{Handled, Handler, Listener, bind},
     reload,
 };
 use crate::{
     admin,
-    body::{Body, BoxError},
+    body::BoxError,
     config::{CallerPolicy, Config, Listen, Mode, Sources},
     store::Location,
     telemetry, tls,
@@ -41,7 +41,7 @@ impl Handler for Proxy {
         &self,
         peer: &Peer,
         request: Request<Incoming>,
-    ) -> impl Future<Output = Response<Body>> + use<> {
+    ) -> impl Future<Output = Handled> + use<> {
         handler::handle(self.0.clone(), peer, request)
     }
 
@@ -55,8 +55,9 @@ impl Handler for Admin {
         &self,
         _: &Peer,
         request: Request<Incoming>,
-    ) -> impl Future<Output = Response<Body>> + use<> {
-        admin::handle(self.0.clone(), request)
+    ) -> impl Future<Output = Handled> + use<> {
+        let app = self.0.clone();
+        async { Ok(admin::handle(app, request).await) }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    future::poll_fn,
     io,
     net::SocketAddr,
     pin::pin,
@@ -9,10 +10,12 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    task::Poll,
     time::Duration,
 };
 
 use arc_swap::ArcSwapOption;
+
 use http::{Request, Response, Version};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -39,13 +42,16 @@ const CONNECTION_WINDOW: u32 = 1 << 20;
 /// Out of file descriptors, connections wait in the backlog while others finish.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
+/// As hyper wants it. Every failure is an answer of its own.
+pub type Handled = Result<Response<Body>, Infallible>;
+
 /// Answers the requests of one listener.
 pub trait Handler: Send + Sync + 'static {
     fn handle(
         &self,
         peer: &Peer,
         request: Request<Incoming>,
-    ) -> impl Future<Output = Response<Body>> + Send + 'static + use<Self>;
+    ) -> impl Future<Output = Handled> + Send + 'static + use<Self>;
 
     /// Whether clients that keep a connection open should take it to another replica.
     fn is_draining(&self) -> bool {
@@ -156,20 +162,20 @@ impl<H: Handler> Listener<H> {
             if request.version() == Version::HTTP_2 && self.handler.is_draining() {
                 stop.cancel();
             }
-            let response = self.handler.handle(&peer, request);
-            async { Ok::<_, Infallible>(response.await) }
+            self.handler.handle(&peer, request)
         });
         let mut connection =
             pin!((self.http).serve_connection_with_upgrades(TokioIo::new(io), service));
         // hyper's own timeout starts only once it knows the protocol.
-        let is_silent = async {
-            sleep(self.header_timeout).await;
-            !has_spoken.load(Relaxed)
-        };
+        let mut patience = pin!(sleep(self.header_timeout));
+        let is_silent = poll_fn(|cx| match has_spoken.load(Relaxed) {
+            true => Poll::Pending,
+            false => patience.as_mut().poll(cx),
+        });
         tokio::select! {
             biased;
             _ = &mut connection => {}
-            true = is_silent => {}
+            () = is_silent => {}
             () = stop.cancelled() => {
                 connection.as_mut().graceful_shutdown();
                 _ = connection.await;

@@ -7,7 +7,7 @@ use std::{
     error::Error,
     future::poll_fn,
     pin::{Pin, pin},
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use http::{Request, Response};
@@ -16,14 +16,16 @@ use hyper::{
     client::conn::http1::{Builder, SendRequest},
 };
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    task::coop::unconstrained,
+};
 
 use super::UpstreamError;
 use crate::body::Body;
 
 /// Limits an answer's headers, and how much of a body is buffered in each direction.
-const MAX_BUFFER: usize = 128 << 10;
-const MAX_HEADERS: usize = 256;
+const MAX_BUFFER: usize = 64 << 10;
 
 type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send>>;
 
@@ -43,7 +45,6 @@ impl Connection {
             .allow_obsolete_multiline_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
             .max_buf_size(MAX_BUFFER)
-            .max_headers(MAX_HEADERS)
             .handshake(TokioIo::new(io))
             .await?;
         let driver: Option<Driver> = Some(Box::pin(driver.with_upgrades()));
@@ -55,6 +56,11 @@ impl Connection {
         if (self.driver.as_mut()).is_some_and(|driver| driver.as_mut().poll(cx).is_ready()) {
             self.driver = None;
         }
+    }
+
+    /// Whether it could take a request when it was last driven.
+    pub fn was_idle(&self) -> bool {
+        self.driver.is_some() && self.sender.is_ready()
     }
 
     /// Ready with `true` when it can take a request, and with `false` when it never will.
@@ -71,10 +77,11 @@ impl Connection {
         &mut self,
         request: Request<Body>,
     ) -> Result<Response<Incoming>, UpstreamError> {
-        let mut response = pin!(self.sender.try_send_request(request));
+        // Exempt from the budget that makes tasks yield, as it has no waker to resume it with.
+        let mut response = pin!(unconstrained(self.sender.try_send_request(request)));
         let response = poll_fn(|cx| {
             self.drive(cx);
-            response.as_mut().poll(cx)
+            response.as_mut().poll(&mut no_wake())
         });
         // hyper hands a request back only if it has written none of it.
         response.await.map_err(|mut error| match error.take_message() {
@@ -82,6 +89,12 @@ impl Connection {
             None => UpstreamError::MaybeSent(describe(error.error())),
         })
     }
+}
+
+/// For polling what only [`Connection::drive`] can make ready, right after that. A real waker would
+/// have the task wake itself, and be polled once more for nothing.
+pub fn no_wake() -> Context<'static> {
+    Context::from_waker(Waker::noop())
 }
 
 /// An error with its causes.

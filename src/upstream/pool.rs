@@ -6,7 +6,7 @@ use std::{
     io,
     pin::Pin,
     sync::{Arc, Mutex, Weak},
-    task::{Context, Poll, Waker, ready},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -25,7 +25,7 @@ use tokio_rustls::TlsConnector;
 
 use super::{
     Origin, Upstream, UpstreamError,
-    connection::{Connection, describe},
+    connection::{Connection, describe, no_wake},
     socket::Socket,
 };
 use crate::{
@@ -83,7 +83,7 @@ impl Upstream for Pool {
     async fn connect(&self) -> Result<Connection, UpstreamError> {
         while let Some(mut connection) = self.0.take_idle() {
             // Polling lets it notice that the upstream has closed it meanwhile.
-            if poll_fn(|cx| Poll::Ready(connection.poll_idle(cx))).await == Poll::Ready(true) {
+            if connection.poll_idle(&mut no_wake()) == Poll::Ready(true) {
                 return Ok(connection);
             }
         }
@@ -113,7 +113,7 @@ impl Upstream for Pool {
 
         head.version = Version::HTTP_11;
         if head.status != StatusCode::SWITCHING_PROTOCOLS {
-            headers::remove_hop_by_hop(&mut head.headers);
+            headers::remove_hop_by_hop(&mut head.headers, &[]);
         }
         if head.headers.remove(TRANSFER_ENCODING).is_some() {
             head.headers.remove(CONTENT_LENGTH);
@@ -177,10 +177,12 @@ impl HttpBody for AnswerBody {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame {
-        if let Some((connection, _)) = &mut self.connection {
+        let mut frame = Pin::new(&mut self.body).poll_frame(&mut no_wake());
+        if let (Poll::Pending, Some((connection, _))) = (&frame, &mut self.connection) {
             connection.drive(cx);
+            frame = Pin::new(&mut self.body).poll_frame(&mut no_wake());
         }
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?;
+        let frame = ready!(frame).transpose()?;
         self.ended = frame.as_ref().is_none_or(|frame| frame.is_trailers());
         Poll::Ready(frame.map(Ok))
     }
@@ -200,7 +202,10 @@ impl Drop for AnswerBody {
         let Some((mut connection, pool)) = self.connection.take().filter(|_| is_read) else {
             return;
         };
-        match connection.poll_idle(&mut Context::from_waker(Waker::noop())) {
+        if connection.was_idle() {
+            return pool.put_idle(connection);
+        }
+        match connection.poll_idle(&mut no_wake()) {
             Poll::Ready(true) => pool.put_idle(connection),
             Poll::Ready(false) => {}
             // The upstream answered before it had all of the request, which is still going out.

@@ -114,8 +114,11 @@ impl Link {
         };
         *sent = true;
         let mut connection = MultiplexedConnection::clone(&current);
-        let replies = connection.send_packed_commands(pipeline, 0, pipeline.len());
-        replies.await.map_err(|error| {
+        let replies = match pipeline.cmd_iter().next().filter(|_| pipeline.len() == 1) {
+            Some(only) => connection.send_packed_command(only).await.map(|reply| vec![reply]),
+            None => connection.send_packed_commands(pipeline, 0, pipeline.len()).await,
+        };
+        replies.map_err(|error| {
             self.current.compare_and_swap(&current, None);
             StoreError::MaybeApplied(self.describe(&error))
         })

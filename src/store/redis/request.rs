@@ -69,8 +69,13 @@ struct Progress {
 
 impl Topology {
     /// One reply for each command, error replies included. Every command is about `key`.
-    pub async fn request(&self, lane: Lane, key: &[u8], fill: impl Fn(&mut Batch)) -> Replies {
-        self.send(lane, Some(key), None, fill).await
+    pub fn request(
+        &self,
+        lane: Lane,
+        key: &[u8],
+        fill: impl Fn(&mut Batch),
+    ) -> impl Future<Output = Replies> {
+        self.send(lane, Some(key), None, fill)
     }
 
     /// Asks one node, and follows no redirect.
@@ -86,8 +91,8 @@ impl Topology {
         fill: impl Fn(&mut Batch),
     ) -> Replies {
         let mut progress = Progress { node, sent: false };
-        let tries = self.tries(lane, key, &fill, &mut progress);
-        let cause = match (timeout(self.timeout, tries).await, lane, progress.node) {
+        let tried = timeout(self.timeout, self.tries(lane, key, &fill, &mut progress)).await;
+        let cause = match (tried, lane, progress.node) {
             (Ok(Ok(replies)), ..) => return Ok(replies),
             (Ok(Err(error)), ..) => error.to_string(),
             (Err(_), Lane::Main, Some(node)) => node.link.timed_out(),
