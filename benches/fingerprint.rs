@@ -20,7 +20,7 @@ fn compare(
     name: &str,
     bodies: &[(&str, Vec<u8>)],
     media_type: &'static str,
-    (other, theirs): (&str, fn(&[u8]) -> [u8; 32]),
+    (other, theirs): (&str, impl Fn(&[u8]) -> [u8; 32]),
 ) {
     let (mut group, ours) = (criterion.benchmark_group(name), fingerprinter(media_type));
     for (size, body) in bodies {
@@ -66,7 +66,7 @@ fn multipart(criterion: &mut Criterion) {
         "multipart",
         &bodies,
         media_type,
-        ("sha256", |body| Sha256::digest(body).into()),
+        ("sha256", |body: &[u8]| Sha256::digest(body).into()),
     );
 }
 

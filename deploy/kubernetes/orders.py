@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Orders(BaseHTTPRequestHandler):
-    def do_POST(self):
+    def do_POST(self) -> None:
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = json.dumps({"id": str(uuid.uuid4())}).encode() + b"\n"
         self.send_response(201)
@@ -21,7 +21,7 @@ class Orders(BaseHTTPRequestHandler):
 
 # A container's first process ignores SIGTERM unless it has a handler.
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-address = (os.environ.get("HOST", "127.0.0.1"), int(os.environ.get("PORT", 3000)))
+address = (os.environ.get("HOST", "127.0.0.1"), int(os.environ.get("PORT", "3000")))
 server = ThreadingHTTPServer(address, Orders)
-print("listening on http://%s:%d" % server.server_address, flush=True)
+print(f"listening on http://{address[0]}:{server.server_port}", flush=True)
 server.serve_forever()

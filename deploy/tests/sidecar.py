@@ -6,6 +6,7 @@ Usage: sidecar.py PROXY_TOML MANIFEST...
 import sys
 import tomllib
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -13,12 +14,12 @@ import yaml
 LOAD_BALANCERS, APP_EXIT, PROXY_EXIT = 5, 10, 5
 
 
-def mebibytes(size):
+def mebibytes(size: str) -> int:
     size = size.removesuffix("B")
     return int(size[:-2]) * {"Mi": 1, "Gi": 1024}[size[-2:]]
 
 
-def check(pod, config):
+def check(pod: dict[str, Any], config: dict[str, Any]) -> None:
     (proxy,), (app,) = pod["initContainers"], pod["containers"]
     server = config["server"]
 

@@ -92,6 +92,8 @@ impl<H: Handler> Listener<H> {
             .timer(TokioTimer::new())
             .header_read_timeout(header_timeout)
             .max_buf_size(MAX_BUFFER as usize)
+            // Copying a small message into one buffer costs less than the kernel's `writev`.
+            .writev(false)
             .preserve_header_case(true)
             .title_case_headers(true);
         http.http2()

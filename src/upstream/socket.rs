@@ -29,11 +29,13 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+        Pin::new(&mut self.0)
+            .poll_write(cx, bytes)
+            .map(|written| unless_reset(written, bytes.len()))
     }
 
     fn poll_write_vectored(
@@ -41,14 +43,10 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match Pin::new(&mut self.0).poll_write_vectored(cx, slices) {
-            Poll::Ready(Err(error))
-                if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
-            {
-                Poll::Ready(Ok(slices.iter().map(|slice| slice.len()).sum()))
-            }
-            written => written,
-        }
+        let length = slices.iter().map(|slice| slice.len()).sum();
+        Pin::new(&mut self.0)
+            .poll_write_vectored(cx, slices)
+            .map(|written| unless_reset(written, length))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -61,5 +59,16 @@ impl AsyncWrite for Socket {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}
+
+fn unless_reset(written: io::Result<usize>, length: usize) -> io::Result<usize> {
+    match written {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
+        {
+            Ok(length)
+        }
+        written => written,
     }
 }
