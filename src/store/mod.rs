@@ -105,7 +105,7 @@ pub enum StoreError {
     /// The operation may have run, or may run yet.
     #[error("{0}")]
     MaybeApplied(String),
-    #[error("a stored value cannot be read or decrypted")]
+    #[error("{}", crate::record::Unreadable)]
     Unreadable,
     #[error("the cursor is not one that this store gave out")]
     BadCursor,

@@ -4,23 +4,29 @@
 //! `WAIT` needs a second connection to the very node that took a write, and because the guard
 //! needs to know whether a failed command can still run.
 
+mod link;
 mod node;
+mod reply;
 mod request;
+mod scripts;
 mod target;
 mod topology;
 
 use std::{
-    sync::{Arc, LazyLock},
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use bytes::Bytes;
-use redis::{FromRedisValue, Value};
+use redis::{Cmd, FromRedisValue, RedisWrite, Value};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::target::Target;
 use self::{
-    request::{Batch, Lane, Script},
+    reply::parse,
+    request::{Form, Lane},
+    scripts::{ADD_SHARE, INSERT, READ, REMOVE_SHARE, SWAP, Script, TOUCH},
     topology::Topology,
 };
 use super::{
@@ -31,49 +37,6 @@ use crate::{
     config,
     digest::{CallId, RecordId},
 };
-
-/// Leaves a script unless the value has the stamp in `ARGV[1]`, padded as `stamp_of` pads.
-const IF_STAMPED: &str = r"
-    local head = redis.call('GETRANGE', KEYS[1], '0', '8')
-    if head ~= ARGV[1] and (head .. string.rep('\0', 9 - #head) ~= ARGV[1]
-        or redis.call('EXISTS', KEYS[1]) == 0) then return 0 end";
-
-static READ: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(&[r"
-        local life, time = redis.call('PTTL', KEYS[1]), redis.call('TIME')
-        if life == -2 then return false end
-        return {redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), life, time[1], time[2]}"])
-});
-static SWAP: LazyLock<Script> = LazyLock::new(|| {
-    let swap = r"
-        if ARGV[2] then redis.call('SET', KEYS[1], unpack(ARGV, 2)) else redis.call('DEL', KEYS[1]) end
-        return 1";
-    Script::new(&[IF_STAMPED, swap])
-});
-/// Writes the value's stamp over itself. `WAIT` covers only its own connection's writes, but
-/// replicas apply writes in order, so one that has this write has the value too.
-static TOUCH: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(&[IF_STAMPED, "redis.call('SETRANGE', KEYS[1], '0', head) return 1"])
-});
-static ADD_SHARE: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(&[r"
-        local held = redis.call('HMGET', KEYS[1], ARGV[1], 'total')
-        local more = ARGV[2] - (held[1] or 0)
-        if more <= 0 then return 1 end
-        local total = (held[2] or 0) + more
-        if total > tonumber(ARGV[3]) then return 0 end
-        redis.call('HSET', KEYS[1], ARGV[1], ARGV[2], 'total', string.format('%d', total))
-        redis.call('PEXPIRE', KEYS[1], ARGV[4])
-        return 1"])
-});
-static REMOVE_SHARE: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(&[r"
-        local held = redis.call('HGET', KEYS[1], ARGV[1])
-        if not held then return 0 end
-        redis.call('HDEL', KEYS[1], ARGV[1])
-        redis.call('HINCRBY', KEYS[1], 'total', '-' .. held)
-        return 1"])
-});
 
 pub struct Redis {
     topology: Arc<Topology>,
@@ -107,53 +70,50 @@ impl Redis {
         lane: Lane,
         script: &Script,
         at: Address,
-        arguments: impl Fn(&mut redis::Cmd) + Sync,
+        arguments: impl Fn(&mut Cmd) + Sync,
     ) -> Result<T, StoreError> {
         let key = self.key(at);
-        let batch = |batch: &mut Batch| batch.script(script, &key, &arguments);
-        let mut replies = self.topology.request(lane, &key, batch).await?;
-        parse(replies.pop())
+        let command = |form| {
+            let mut command = script.call(form, &key);
+            arguments(&mut command);
+            command
+        };
+        parse(self.topology.request(lane, &key, Form::ScriptDigest, command).await?)
     }
 }
 
 impl Store for Redis {
     async fn insert(&self, at: Address, put: Put) -> Result<Option<Bytes>, StoreError> {
         let key = self.key(at);
-        // Two commands in one round trip. `SET NX GET` would need Redis 7, and on a full or
-        // read-only server it fails even when there is an answer to replay.
-        let batch = |batch: &mut Batch| {
-            batch.command("SET", |set| write_put(set.arg(&key[..]), &put, Some("NX")));
-            batch.command("GET", |get| _ = get.arg(&key[..]));
-        };
-        for _ in 0..3 {
-            let mut replies = self.topology.request(Lane::Main, &key, batch).await?;
-            match (replies.pop(), replies.pop()) {
-                (_, Some(Value::Okay)) => return Ok(None),
-                (Some(Value::BulkString(found)), _) => return Ok(Some(found.into())),
-                // What stopped the `SET` was gone by the time of the `GET`.
-                (Some(Value::Nil), Some(Value::Nil)) => {}
-                (get, set) => _ = (parse::<Value>(set)?, parse::<Value>(get)?),
+        let command = |form| match form {
+            Form::Command => {
+                let mut set = Cmd::with_capacity(7, key.len() + put.value.len() + 32);
+                write_put(set.arg("SET").arg(&key[..]), &put).arg("NX").arg("GET").take()
             }
-        }
-        Err(StoreError::NotApplied("the key keeps changing".into()))
+            script => write_put(&mut INSERT.call(script, &key), &put).take(),
+        };
+        let is_old = self.topology.is_old.load(Relaxed);
+        let form = if is_old { Form::ScriptDigest } else { Form::Command };
+        let found = self.topology.request(Lane::Main, &key, form, command).await?;
+        Ok(parse::<Option<Vec<u8>>>(found)?.map(Bytes::from))
     }
 
     async fn read(&self, at: Address) -> Result<Option<Entry>, StoreError> {
-        let whole = |script: &mut redis::Cmd| _ = script.arg(-1);
+        let whole = |script: &mut Cmd| _ = script.arg(-1);
         let found: Option<_> = self.script(Lane::Main, &READ, at, whole).await?;
         Ok(found.map(entry))
     }
 
     async fn swap(&self, at: Address, stamp: Stamp, put: Option<Put>) -> Result<bool, StoreError> {
-        let arguments = |script: &mut redis::Cmd| {
+        let arguments = |script: &mut Cmd| {
             script.arg(&stamp[..]);
-            put.iter().for_each(|put| write_put(script, put, None));
+            put.iter().for_each(|put| _ = write_put(script, put));
         };
         self.script(Lane::Main, &SWAP, at, arguments).await
     }
 
     async fn replicate(&self, at: Address, stamp: Stamp) -> Result<bool, StoreError> {
-        let arguments = |script: &mut redis::Cmd| _ = script.arg(&stamp[..]);
+        let arguments = |script: &mut Cmd| _ = script.arg(&stamp[..]);
         self.script(Lane::Replicated, &TOUCH, at, arguments).await
     }
 
@@ -165,14 +125,14 @@ impl Store for Redis {
         limit: u64,
     ) -> Result<bool, StoreError> {
         let life = millis(TALLY_LIFE);
-        let arguments = |script: &mut redis::Cmd| {
+        let arguments = |script: &mut Cmd| {
             script.arg(&claim.0[..]).arg(amount).arg(limit).arg(life);
         };
         self.script(Lane::Main, &ADD_SHARE, at, arguments).await
     }
 
     async fn remove_share(&self, at: Address, claim: CallId) -> Result<(), StoreError> {
-        let arguments = |script: &mut redis::Cmd| _ = script.arg(&claim.0[..]);
+        let arguments = |script: &mut Cmd| _ = script.arg(&claim.0[..]);
         self.script(Lane::Main, &REMOVE_SHARE, at, arguments).await
     }
 
@@ -187,51 +147,39 @@ impl Store for Redis {
 
         let prefix = format!("{}:{}:", self.namespace, Space::Records as u8 as char);
         let pattern = format!("{prefix}{}", "?".repeat(32));
-        let scan = |batch: &mut Batch| {
-            let options = ("MATCH", &pattern, "COUNT", SCAN_STEP);
-            batch.command("SCAN", |scan| _ = scan.arg(position).arg(options));
-        };
-        let mut replies = self.topology.request_from(node, scan).await?;
-        let (position, keys): (u64, Vec<String>) = parse(replies.pop())?;
+        let options = ("MATCH", &pattern, "COUNT", SCAN_STEP);
+        let (position, keys): (u64, Vec<String>) =
+            node.ask(redis::cmd("SCAN").arg(position).arg(options)).await?;
 
-        let read = |batch: &mut Batch| {
-            for key in &keys {
-                batch.script(&READ, key.as_bytes(), |script| _ = script.arg(HEAD_SIZE));
-            }
+        let deadline = Instant::now() + self.topology.timeout;
+        let read = |key: &String| {
+            let mut command = READ.call(Form::ScriptSource, key.as_bytes());
+            command.arg(HEAD_SIZE);
+            node.main.send(command, false, deadline)
         };
-        let replies = match keys.is_empty() {
-            true => Vec::new(),
-            false => self.topology.request_from(node, read).await?,
-        };
-        replies.iter().try_for_each(check_listed)?;
-        // A key that has expired or moved to another shard since the `SCAN` is left out.
-        let entries = keys.iter().zip(replies).filter_map(|(key, reply)| {
-            let id: RecordId = key.strip_prefix(&prefix)?.parse().ok()?;
-            Some((id, entry(parse(Some(reply)).ok()?)))
-        });
+        let reads: Vec<_> = keys.iter().map(read).collect();
+        let mut entries = Vec::new();
+        for (key, read) in keys.iter().zip(reads) {
+            let id = key.strip_prefix(&prefix).and_then(|id| id.parse::<RecordId>().ok());
+            let found: Option<_> = match read.await? {
+                // It has moved to another shard since the `SCAN`, or is not one of ours.
+                Value::ServerError(e) if ["MOVED", "ASK", "WRONGTYPE"].contains(&e.code()) => None,
+                reply => parse(reply)?,
+            };
+            entries.extend(id.zip(found.map(entry)));
+        }
         let next = match position {
             0 => (shard + 1 < primaries.len()).then(|| format!("{}-0", shard + 1)),
             _ => Some(format!("{shard}-{position}")),
         };
-        let entries = entries.collect();
         Ok(Page { entries, next })
     }
 }
 
 /// The arguments of a `SET` after its key.
-fn write_put(command: &mut redis::Cmd, put: &Put, condition: Option<&str>) {
-    let life = put.life.map(|life| ("PX", millis(life)));
-    command.arg(&put.value[..]).arg(life).arg(condition);
-}
-
-/// Fails for an error that is about the server, and not about the one key.
-fn check_listed(reply: &Value) -> Result<(), StoreError> {
-    match reply {
-        Value::ServerError(error) if !["MOVED", "ASK", "WRONGTYPE"].contains(&error.code()) => {
-            Err(node::refused(error))
-        }
-        _ => Ok(()),
-    }
+fn write_put<'c>(command: &'c mut Cmd, put: &Put) -> &'c mut Cmd {
+    command.reserve_space_for_args([put.value.len(), 2, 20]);
+    command.arg(&put.value[..]).arg(put.life.map(|life| ("PX", millis(life))))
 }
 
 fn entry((value, life, seconds, micros): (Vec<u8>, i64, u64, u64)) -> Entry {
@@ -239,13 +187,5 @@ fn entry((value, life, seconds, micros): (Vec<u8>, i64, u64, u64)) -> Entry {
         value: value.into(),
         life: u64::try_from(life).ok().map(Duration::from_millis),
         now: Duration::from_secs(seconds) + Duration::from_micros(micros),
-    }
-}
-
-fn parse<T: FromRedisValue>(reply: Option<Value>) -> Result<T, StoreError> {
-    match reply.unwrap_or_default() {
-        Value::ServerError(error) => Err(node::refused(&error)),
-        // The error would quote the reply, which may be somebody's answer.
-        value => T::from_redis_value(value).map_err(|_| StoreError::Unreadable),
     }
 }

@@ -12,13 +12,13 @@ use std::{
 use redis::{InfoDict, ServerError, Value, cmd};
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 use tracing::{info, warn};
 
 use super::{
-    node::{Node, refused},
-    parse,
+    node::Node,
+    reply::{parse, refusal},
     target::{Layout, Target},
 };
 use crate::{
@@ -38,6 +38,8 @@ pub struct Topology {
     target: Target,
     pub timeout: Duration,
     pub wait_replicas: u16,
+    /// Whether a server has not understood a command. `SET NX GET` came with Redis 7.
+    pub is_old: AtomicBool,
     seeds: Vec<Arc<Node>>,
     /// The data nodes that have been named, by host and port.
     nodes: Mutex<HashMap<(String, u16), Arc<Node>>>,
@@ -55,7 +57,8 @@ struct Shard {
 impl Topology {
     pub fn new(target: Target, settings: &config::Store) -> Self {
         let timeout = settings.timeout.0;
-        let seed = |client: &redis::Client| Node::new(client.clone(), timeout);
+        let seed =
+            |client: &redis::Client| Node::new(client.clone(), timeout, settings.wait_replicas);
         let seeds: Vec<_> = target.seeds.iter().map(seed).collect();
         let shards = match target.layout {
             Layout::Single => seeds.iter().cloned().map(Shard::whole).collect(),
@@ -65,6 +68,7 @@ impl Topology {
             target,
             timeout,
             wait_replicas: settings.wait_replicas,
+            is_old: AtomicBool::new(false),
             seeds,
             nodes: Mutex::default(),
             shards: watch::Sender::new(shards),
@@ -73,30 +77,20 @@ impl Topology {
         }
     }
 
-    /// Waits for as long as none is known.
-    pub async fn primary(&self, key: &[u8]) -> Arc<Node> {
-        let find = |shards: &[Shard]| {
-            let index = match shards {
-                [_] => 0,
-                _ => {
-                    let slot = crc16::State::<crc16::XMODEM>::calculate(key) & LAST_SLOT;
-                    shards.partition_point(|shard| shard.last_slot < slot)
-                }
-            };
-            shards.get(index).map(|shard| shard.primary.clone())
-        };
-        loop {
-            if let Some(primary) = find(&self.shards.borrow()) {
-                return primary;
-            }
-            _ = (self.shards.subscribe().wait_for(|s| find(s).is_some())).await;
-        }
+    pub fn known_primary(&self, key: &[u8]) -> Option<Arc<Node>> {
+        Shard::find(&self.shards.borrow(), key)
+    }
+
+    /// Waits for one to be known.
+    pub async fn primary(&self, key: &[u8], deadline: Instant) -> Result<Arc<Node>, StoreError> {
+        let mut shards = self.shards.subscribe();
+        _ = timeout_at(deadline, shards.wait_for(|all| Shard::find(all, key).is_some())).await;
+        self.known_primary(key).ok_or_else(no_primary)
     }
 
     /// Each primary once, in the order of its first slot.
     pub async fn primaries(&self) -> Result<Vec<Arc<Node>>, StoreError> {
-        let known = timeout(self.timeout, self.primary(b"")).await;
-        known.map_err(|_| StoreError::NotApplied("no Redis primary is known".into()))?;
+        self.primary(b"", Instant::now() + self.timeout).await?;
         Ok(self.known_primaries())
     }
 
@@ -105,7 +99,7 @@ impl Topology {
         let address = (error.details()).and_then(|d| d.split_once(' ')?.1.rsplit_once(':'));
         let named = address.and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (Layout::Cluster, Some((host, port))) = (&self.target.layout, named) else {
-            let cause = format!("{}; is store.cluster set?", refused(error));
+            let cause = format!("{}; is store.cluster set?", refusal(error));
             return Err(StoreError::NotApplied(cause));
         };
         self.check_soon();
@@ -135,7 +129,7 @@ impl Topology {
                 Ok(()) if was_up != Some(true) => info!("the store is reachable"),
                 Err(error) if was_up != Some(false) => {
                     let error = discovered.as_ref().err().unwrap_or(error);
-                    warn!(%error, "the store is unreachable; guarded writes wait for its return");
+                    warn!(%error, "the store is unreachable; writes cannot be guarded");
                 }
                 _ => {}
             }
@@ -166,7 +160,7 @@ impl Topology {
                 let sentinel = &informants[informant % informants.len()];
                 let mut question = cmd("SENTINEL");
                 let question = question.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
-                let unknown = || format!("the sentinel {} has no {master:?}", sentinel.address);
+                let unknown = || format!("the sentinel {} has no {master:?}", sentinel.address());
                 let named: Option<(String, u16)> = sentinel.ask(question).await?;
                 let (host, port) = named.ok_or_else(|| StoreError::NotApplied(unknown()))?;
                 vec![Shard::whole(self.node(sentinel, &host, port)?)]
@@ -177,7 +171,7 @@ impl Topology {
             }
         };
         let addresses = |nodes: Vec<Arc<Node>>| -> Vec<String> {
-            nodes.iter().map(|node| node.address.clone()).collect()
+            nodes.iter().map(|node| node.address().to_owned()).collect()
         };
         let before = addresses(self.known_primaries());
         self.shards.send_replace(shards);
@@ -194,11 +188,14 @@ impl Topology {
         let mut shards = Vec::new();
         for range in ranges {
             let mut fields = range.into_iter().skip(1);
-            let last_slot = parse(fields.next())?;
-            let mut primary = parse::<Vec<Value>>(fields.next())?.into_iter();
-            let host: Option<String> = parse(primary.next())?;
-            let primary =
-                self.node(informant, &host.unwrap_or_default(), parse(primary.next())?)?;
+            let last_slot = parse(fields.next().unwrap_or_default())?;
+            let mut primary = parse::<Vec<Value>>(fields.next().unwrap_or_default())?.into_iter();
+            let host: Option<String> = parse(primary.next().unwrap_or_default())?;
+            let primary = self.node(
+                informant,
+                &host.unwrap_or_default(),
+                parse(primary.next().unwrap_or_default())?,
+            )?;
             shards.push(Shard { last_slot, primary });
         }
         shards.sort_by_key(|shard| shard.last_slot);
@@ -210,7 +207,7 @@ impl Topology {
 
     /// An empty `host` is that of the node which named it.
     fn node(&self, named_by: &Node, host: &str, port: u16) -> Result<Arc<Node>, StoreError> {
-        let host = match (host, named_by.address.rsplit_once(':')) {
+        let host = match (host, named_by.address().rsplit_once(':')) {
             ("", Some((same_host, _))) => same_host,
             _ => host,
         };
@@ -219,7 +216,7 @@ impl Topology {
             return Ok(node.clone());
         }
         let client = (self.target.data_client(host, port)).map_err(StoreError::NotApplied)?;
-        let node = Node::new(client, self.timeout);
+        let node = Node::new(client, self.timeout, self.wait_replicas);
         nodes.insert((host.to_owned(), port), node.clone());
         Ok(node)
     }
@@ -237,10 +234,10 @@ impl Topology {
     async fn ping(&self) -> Result<(), StoreError> {
         let primaries = self.known_primaries();
         if primaries.is_empty() {
-            return Err(StoreError::NotApplied("no Redis primary is known".into()));
+            return Err(no_primary());
         }
         for node in primaries {
-            node.ask::<Value>(&mut cmd("PING")).await?;
+            node.ask::<Value>(&cmd("PING")).await?;
         }
         Ok(())
     }
@@ -255,7 +252,7 @@ impl Topology {
                 may_evict = true;
                 if metrics.store_may_evict.get() == 0 {
                     warn!(
-                        node = node.address,
+                        node = node.address(),
                         policy,
                         "Redis may evict records, and their writes could then run twice; \
                          set maxmemory-policy to noeviction"
@@ -272,4 +269,19 @@ impl Shard {
         let last_slot = LAST_SLOT;
         Self { last_slot, primary }
     }
+
+    fn find(shards: &[Self], key: &[u8]) -> Option<Arc<Node>> {
+        let index = match shards {
+            [_] => 0,
+            _ => {
+                let slot = crc16::State::<crc16::XMODEM>::calculate(key) & LAST_SLOT;
+                shards.partition_point(|shard| shard.last_slot < slot)
+            }
+        };
+        shards.get(index).map(|shard| shard.primary.clone())
+    }
+}
+
+fn no_primary() -> StoreError {
+    StoreError::NotApplied("no Redis primary is known".into())
 }

@@ -105,6 +105,8 @@ fn the_least_acl_rule_allows_all_that_the_proxy_does_and_no_more() {
     proxy.post("released").send().assert_fresh(500);
     assert_eq!(proxy.records("").len(), 2);
     assert_eq!(proxy.admin(&format!("DELETE /records/{short}")).send().status, 204);
+    redis.set("maxmemory", "1");
+    assert!(proxy.post("stored").send().is_replay());
 
     for command in LEAST_RULE.split(" +").skip(1) {
         let is_used = || !redis.info(&format!("cmdstat_{command}")).is_empty();
