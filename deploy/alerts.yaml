@@ -3,16 +3,11 @@
 groups:
   - name: idemproxy
     rules:
-      # A proxy may exit before its count is scraped, so refused retries count too. Their series
-      # is born at 1, which increase() does not see; hence the last clause.
+      # A proxy may exit before its count is scraped, so refused retries count too.
       - alert: IdemproxyRecordsUnknown
         expr: |
           sum by (job, namespace) (increase(idemproxy_records_unknown_total[1h])) > 0
-          or sum by (job, namespace) (increase(idemproxy_requests_total{outcome="outcome_unknown"}[1h])) > 0
-          or sum by (job, namespace) (
-            idemproxy_requests_total{outcome="outcome_unknown"}
-            unless idemproxy_requests_total{outcome="outcome_unknown"} offset 1h
-          ) > 0
+          or sum by (job, namespace) (increase(idemproxy_writes_held_total[1h])) > 0
         labels: {severity: warning}
         annotations:
           summary: A write may or may not have run, and its key may be held.

@@ -20,6 +20,7 @@ mod outcome;
 mod record;
 mod route;
 mod server;
+mod socket;
 mod store;
 mod sync;
 mod telemetry;

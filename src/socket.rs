@@ -1,9 +1,10 @@
-//! A socket whose outcome is decided by what can be read from it.
+//! A TCP connection, as both sides of the proxy want it.
 
 use std::{
+    cell::RefCell,
     io::{self, ErrorKind, IoSlice},
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use tokio::{
@@ -11,11 +12,33 @@ use tokio::{
     net::TcpStream,
 };
 
-/// A server that refuses an upload early closes without reading it, which resets the connection.
-/// Its answer is still there to be read, but hyper would give up at the failed write and a plain
-/// 401 would become an unknown outcome. So such writes are dropped, and the read that follows
-/// finds either the answer or the end of the connection.
-pub struct Socket(pub TcpStream);
+/// Copying this much into one buffer costs less than the kernel's `writev`. hyper can do that too,
+/// but then copies bodies of any size, and keeps the room for as long as the connection.
+const JOIN_UP_TO: usize = 8 << 10;
+
+thread_local! {
+    static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct Socket {
+    stream: TcpStream,
+    outlasts_reset: bool,
+}
+
+impl Socket {
+    pub fn from_client(stream: TcpStream) -> Self {
+        _ = stream.set_nodelay(true);
+        Self { stream, outlasts_reset: false }
+    }
+
+    /// A server that refuses an upload early closes without reading it, which resets the
+    /// connection. Its answer is still there to be read, but hyper would give up at the failed
+    /// write and a plain 401 would become an unknown outcome. So such writes are dropped, and the
+    /// read that follows finds either the answer or the end of the connection.
+    pub fn to_upstream(stream: TcpStream) -> Self {
+        Self { outlasts_reset: true, ..Self::from_client(stream) }
+    }
+}
 
 impl AsyncRead for Socket {
     fn poll_read(
@@ -23,19 +46,17 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buffer)
+        Pin::new(&mut self.stream).poll_read(cx, buffer)
     }
 }
 
 impl AsyncWrite for Socket {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0)
-            .poll_write(cx, bytes)
-            .map(|written| unless_reset(written, bytes.len()))
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(
@@ -44,9 +65,20 @@ impl AsyncWrite for Socket {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let length = slices.iter().map(|slice| slice.len()).sum();
-        Pin::new(&mut self.0)
-            .poll_write_vectored(cx, slices)
-            .map(|written| unless_reset(written, length))
+        let stream = Pin::new(&mut self.stream);
+        let written = match slices {
+            [only] => stream.poll_write(cx, only),
+            _ if length <= JOIN_UP_TO => JOINED.with_borrow_mut(|joined| {
+                joined.clear();
+                slices.iter().for_each(|slice| joined.extend_from_slice(slice));
+                stream.poll_write(cx, joined)
+            }),
+            _ => stream.poll_write_vectored(cx, slices),
+        };
+        Poll::Ready(ready!(written).or_else(|error| match error.kind() {
+            ErrorKind::BrokenPipe | ErrorKind::ConnectionReset if self.outlasts_reset => Ok(length),
+            _ => Err(error),
+        }))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -54,21 +86,10 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
-    }
-}
-
-fn unless_reset(written: io::Result<usize>, length: usize) -> io::Result<usize> {
-    match written {
-        Err(error)
-            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
-        {
-            Ok(length)
-        }
-        written => written,
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

@@ -2,6 +2,8 @@
 #   kubectl patch deployment NAME --patch-file add-sidecar.yaml
 spec:
   template:
+    metadata:
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9901"}  # drop if your app has these
     spec:
       terminationGracePeriodSeconds: 80
       containers:
@@ -13,6 +15,7 @@ spec:
           restartPolicy: Always
           env: [{name: IDEMPROXY_CONFIG, value: /etc/idemproxy/proxy.toml}]
           envFrom: [{secretRef: {name: idemproxy}}]
+          ports: [{name: proxy, containerPort: 8080}, {name: proxy-admin, containerPort: 9901}]
           startupProbe: {httpGet: {path: /live, port: 9901}, periodSeconds: 1, failureThreshold: 30}
           readinessProbe: {httpGet: {path: /ready, port: 9901}, periodSeconds: 2, timeoutSeconds: 2}
           lifecycle: {preStop: {exec: {command: [idemproxy, drain]}}}

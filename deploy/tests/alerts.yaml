@@ -27,11 +27,11 @@ tests:
         exp_samples: [{labels: '{alertname="IdemproxyRecordsUnknown"}', value: 1}]
       - {expr: ALERTS, eval_time: 70m, exp_samples: []}
 
-  - name: the first refused retry alerts, although its series begins at 1
+  - name: a refused retry alerts, although the proxy that lost the write was never scraped
     interval: 1m
     input_series:
       - {series: 'idemproxy_records_unknown_total{job="a"}', values: 0x75}
-      - {series: 'idemproxy_requests_total{job="a",outcome="outcome_unknown"}', values: _x5 1x70}
+      - {series: 'idemproxy_writes_held_total{job="a"}', values: 0x4 1x70}
     promql_expr_test:
       - expr: *firing
         eval_time: 6m

@@ -106,7 +106,7 @@ impl Spool {
             }
             let expected = body.size_hint().lower().saturating_add(received);
             if pending.len() as u64 > FREE_MEMORY
-                && !self.may_stay_in_memory(&mut buffered, expected)
+                && !self.may_stay_in_memory(&mut buffered, received, expected)
                 && let Err(error) =
                     Box::pin(self.spill(&mut buffered, &mut pending, expected)).await
             {
@@ -117,15 +117,15 @@ impl Spool {
         (buffered, result)
     }
 
-    fn may_stay_in_memory(&self, buffered: &mut Buffered, size: u64) -> bool {
+    fn may_stay_in_memory(&self, buffered: &mut Buffered, size: u64, expected: u64) -> bool {
         let reserve = || Reservation::new(&self.memory);
         buffered.file.is_none()
-            && size <= MAX_MEMORY
+            && expected <= MAX_MEMORY
             && (buffered.reservation.get_or_insert_with(reserve)).grow_to(size)
     }
 
-    /// Moves `pending` to the file. Room for a body of known size is taken all at once, so that
-    /// uploads cannot fill the spool between them with none able to finish.
+    /// Moves `pending` to the file. Room is taken only for what has arrived, or a few slow clients
+    /// could hold all of it by announcing large bodies.
     async fn spill(
         &self,
         buffered: &mut Buffered,
@@ -143,7 +143,8 @@ impl Spool {
                 })
             }
         };
-        if !spooled.reservation.grow_to(expected) {
+        let size = spooled.len + pending.len() as u64;
+        if !spooled.reservation.grow_to(size) || expected - size > self.disk.0.load(Relaxed) {
             return Err(io::Error::other("server.max_spool is used up"));
         }
         let data = pending.take();

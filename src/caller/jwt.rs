@@ -43,8 +43,15 @@ pub struct Verifier(Mutex<HashMap<String, Arc<Jwks>>>);
 #[derive(Default)]
 struct Jwks {
     keys: ArcSwapOption<Vec<Key>>,
-    /// When they were last read. Locked while that happens.
-    read_at: tokio::sync::Mutex<Option<Instant>>,
+    /// Locked while they are being read.
+    reader: tokio::sync::Mutex<Reader>,
+}
+
+#[derive(Default)]
+struct Reader {
+    read_at: Option<Instant>,
+    /// Kept because making one loads the system's certificates.
+    issuer: Option<Pool>,
 }
 
 struct Key {
@@ -63,13 +70,13 @@ impl Verifier {
         let token = headers::bearer(request).ok_or(CallerError::Invalid("There is none."))?;
         let jwks = lock(&self.0).entry(jwt.jwks.clone()).or_default().clone();
         // One request waits for a routine refresh, and the rest go on with the keys as they are.
-        if let Ok(mut read_at) = jwks.read_at.try_lock() {
-            jwks.refresh(jwt, &mut read_at, MAX_AGE).await;
+        if let Ok(mut reader) = jwks.reader.try_lock() {
+            jwks.refresh(jwt, &mut reader, MAX_AGE).await;
         }
         if let Some(name) = jwks.verify(jwt, token)? {
             return Ok(name);
         }
-        jwks.refresh(jwt, &mut *jwks.read_at.lock().await, MIN_AGE).await;
+        jwks.refresh(jwt, &mut *jwks.reader.lock().await, MIN_AGE).await;
         jwks.verify(jwt, token)?.ok_or(match *jwks.keys.load() {
             Some(_) => CallerError::Invalid("None of the issuer's keys signed it."),
             None => CallerError::Unavailable("the keys of caller.jwt cannot be read".into()),
@@ -79,13 +86,13 @@ impl Verifier {
 
 impl Jwks {
     /// Keeps the old keys if the new cannot be had.
-    async fn refresh(&self, jwt: &Jwt, read_at: &mut Option<Instant>, max_age: Duration) {
-        if read_at.is_none_or(|at| at.elapsed() >= max_age) {
-            match JwksSource::read(&jwt.jwks).await {
+    async fn refresh(&self, jwt: &Jwt, reader: &mut Reader, max_age: Duration) {
+        if reader.read_at.is_none_or(|at| at.elapsed() >= max_age) {
+            match JwksSource::read(&jwt.jwks, &mut reader.issuer).await {
                 Ok(keys) => self.keys.store(Some(Arc::new(keys))),
                 Err(error) => warn!(%error, "cannot read the keys of caller.jwt"),
             }
-            *read_at = Some(Instant::now());
+            reader.read_at = Some(Instant::now());
         }
     }
 
@@ -150,15 +157,18 @@ impl JwksSource {
         }
     }
 
-    async fn read(jwks: &str) -> Result<Vec<Key>, BoxError> {
+    async fn read(jwks: &str, issuer: &mut Option<Pool>) -> Result<Vec<Key>, BoxError> {
         match Self::parse(jwks)? {
             Self::File(path) => {
                 parse_keys(&tokio::task::spawn_blocking(|| std::fs::read(path)).await??)
             }
             Self::Url(origin, target) => {
-                let issuer = Pool::new(origin, config::Upstream::default(), None)?;
+                let issuer = match issuer {
+                    Some(issuer) => issuer,
+                    none => none.insert(Pool::new(origin, config::Upstream::default(), None)?),
+                };
                 let reply =
-                    upstream::lookup(&issuer, target, HeaderMap::new(), FETCH_TIMEOUT).await?;
+                    upstream::lookup(issuer, target, HeaderMap::new(), FETCH_TIMEOUT).await?;
                 match reply.status() {
                     status if status.is_success() => parse_keys(reply.body()),
                     status => Err(format!("the issuer answered {status}").into()),

@@ -73,7 +73,8 @@ impl Directory {
         lookup: &CallerLookup,
         headers: HeaderMap,
     ) -> Result<Arc<str>, CallerError> {
-        let failed = |cause: String| CallerError::Unavailable(format!("{}: {cause}", lookup.get));
+        let failed =
+            |cause: String| CallerError::Unavailable(format!("{}: {cause}", lookup.get.path()));
         let target = (lookup.get.fill(|_| None)).ok_or_else(|| failed("not a target".into()))?;
         let reply = upstream::lookup(&self.upstream, target, headers, self.timeout).await;
         let reply = reply.map_err(|error| failed(error.to_string()))?;

@@ -16,6 +16,7 @@ use crate::{
     upstream::Origin,
 };
 
+const DEFAULT_STORE: &str = "idemproxy.db";
 const MAX_BODY: u64 = 1 << 30;
 const MAX_STORED: u64 = 64 << 20;
 /// Redis's scripts count in floating point.
@@ -57,6 +58,11 @@ pub fn settings(file: &File) -> Result<Origin, Fault> {
         server.listen != file.admin.listen || server.listen.0.port() == 0,
         "admin.listen",
         "must differ from server.listen",
+    )?;
+    require(
+        [server.listen, file.admin.listen].iter().all(|own| !origin.is_served_by(own.0)),
+        "upstream.url",
+        "is one of the proxy's own addresses; move server.listen or admin.listen to another port",
     )?;
     let is_token = |token: &str| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic());
     require(
@@ -102,7 +108,7 @@ pub fn store(store: &Store, folder: &Path) -> Result<Location, Fault> {
         "store.url",
         "must be one URL or path, or with `cluster = true` a list of URLs",
     )?;
-    let path = urls.first().map_or("idemproxy.db", |url| url.expose().trim());
+    let path = urls.first().map_or(DEFAULT_STORE, |url| url.expose().trim());
     if path.contains("://") {
         return redis(urls, "store.url");
     }
@@ -122,7 +128,7 @@ pub fn store(store: &Store, folder: &Path) -> Result<Location, Fault> {
     ] {
         require(!is_set, setting, "needs Redis, but store.url is a path")?;
     }
-    Ok(Location::Embedded { path: folder.join(path), is_default: urls.is_empty() })
+    Ok(Location::Embedded { path: folder.join(path), is_default: path == DEFAULT_STORE })
 }
 
 pub fn defaults(policy: Policy) -> Result<Policy, Fault> {

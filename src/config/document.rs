@@ -12,6 +12,17 @@ use super::{ConfigError, check::Fault};
 
 /// The tables that a route overrides setting by setting. It replaces anything else whole.
 const GROUPS: [&str; 7] = ["key", "caller", "compare", "response", "quota", "recovery", "errors"];
+/// The settings that a route can turn off with `false`.
+pub const OPTIONAL: [&str; 8] = [
+    "dedupe_by",
+    "unique",
+    "field",
+    "lookup",
+    "jwt",
+    "release_if",
+    "keys_per_day",
+    "bytes_per_day",
+];
 
 pub struct Document<'a> {
     text: &'a str,
@@ -29,12 +40,14 @@ impl<'a> Document<'a> {
         let parsed = DeTable::parse(text).map_err(|error| document.toml_error(&error))?;
         document.root = parsed.into_inner();
 
-        let defaults = document.root.get("defaults").map(Spanned::get_ref);
-        if let Some(DeValue::Table(defaults)) = defaults.cloned()
-            && let Some(DeValue::Array(routes)) = document.root.get_mut("route").map(Node::get_mut)
-        {
-            for route in routes.iter_mut() {
-                inherit(route, &defaults, &GROUPS);
+        let defaults = document.root.get_mut("defaults").and_then(as_table).map(|defaults| {
+            drop_turned_off(defaults);
+            defaults.clone()
+        });
+        if let Some(DeValue::Array(routes)) = document.root.get_mut("route").map(Node::get_mut) {
+            for route in routes.iter_mut().filter_map(as_table) {
+                defaults.iter().for_each(|defaults| inherit(route, defaults, &GROUPS));
+                drop_turned_off(route);
             }
         }
         Ok(document)
@@ -108,18 +121,33 @@ impl<'a> Document<'a> {
     }
 }
 
-fn inherit<'a>(node: &mut Node<'a>, base: &DeTable<'a>, groups: &[&str]) {
-    let DeValue::Table(table) = node.get_mut() else {
-        return;
-    };
+fn inherit<'a>(table: &mut DeTable<'a>, base: &DeTable<'a>, groups: &[&str]) {
     for (name, value) in base {
-        match (table.get_mut(name), value.get_ref()) {
+        match (table.get_mut(name).map(as_table), value.get_ref()) {
             (None, _) => _ = table.insert(name.clone(), value.clone()),
-            (Some(own), DeValue::Table(base)) if groups.contains(&&**name.get_ref()) => {
+            (Some(Some(own)), DeValue::Table(base)) if groups.contains(&&**name.get_ref()) => {
                 inherit(own, base, &[]);
             }
             (Some(_), _) => {}
         }
+    }
+}
+
+fn drop_turned_off(table: &mut DeTable<'_>) {
+    for name in OPTIONAL {
+        if table.get(name).is_some_and(|node| node.get_ref().as_bool() == Some(false)) {
+            table.remove(name);
+        }
+    }
+    for group in GROUPS {
+        table.get_mut(group).and_then(as_table).into_iter().for_each(drop_turned_off);
+    }
+}
+
+fn as_table<'n, 'a>(node: &'n mut Node<'a>) -> Option<&'n mut DeTable<'a>> {
+    match node.get_mut() {
+        DeValue::Table(table) => Some(table),
+        _ => None,
     }
 }
 

@@ -241,8 +241,24 @@ pub fn schema() -> serde_json::Value {
         }
     }
 
+    fn offer_false(schema: &mut serde_json::Value) {
+        let tables =
+            schema["definitions"].as_object_mut().into_iter().flat_map(|it| it.values_mut());
+        let settings = tables.filter_map(|table| table.get_mut("properties")?.as_object_mut());
+        for (name, setting) in settings.flatten() {
+            if document::OPTIONAL.contains(&name.as_str()) && setting.get("default").is_some() {
+                let description = setting.as_object_mut().and_then(|it| it.remove("description"));
+                let mut choices =
+                    setting["anyOf"].as_array().cloned().unwrap_or(vec![setting.take()]);
+                choices.push(serde_json::json!({ "const": false }));
+                *setting = serde_json::json!({ "description": description, "anyOf": choices });
+            }
+        }
+    }
+
     let generator = schemars::generate::SchemaSettings::draft07().into_generator();
     let mut schema = generator.into_root_schema_for::<File>().to_value();
+    offer_false(&mut schema);
     drop_nulls(&mut schema);
     schema
 }

@@ -37,7 +37,7 @@ section! {
         /// The longest silence while a guarded body arrives.
         body_timeout: Period = Period::seconds(60),
         /// The longest wait for a handshake or a request's headers. It also ends idle
-        /// connections, so keep it above your load balancer's idle timeout.
+        /// HTTP/1.1 connections, so keep it above your load balancer's idle timeout.
         header_timeout: Period = Period::seconds(75),
         /// The most guarded writes at once, those awaiting a late answer included.
         max_in_flight: NonZeroUsize = const { NonZeroUsize::new(10_000).unwrap() },

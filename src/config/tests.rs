@@ -51,6 +51,39 @@ fn a_route_replaces_settings_lists_and_inline_tables_whole() {
 }
 
 #[test]
+fn a_route_turns_off_an_optional_setting_with_false() {
+    let settings = [
+        ("dedupe_by", "['a']"),
+        ("unique", "{ name = 'n', field = 'f' }"),
+        ("key.field", "'k'"),
+        ("caller.jwt", "{ jwks = 'https://a/b', issuer = 'i', audience = 'a', claim = 'c' }"),
+        ("caller.lookup", "false"),
+        ("response.release_if", "{ field = 'errors' }"),
+        ("quota.keys_per_day", "1"),
+        ("quota.bytes_per_day", "'1MB'"),
+        ("recovery.lookup", "{ get = '/a' }"),
+    ];
+    let on: String = settings.map(|(name, value)| format!("{name} = {value}\n")).concat();
+    let off: String = settings.map(|(name, _)| format!("{name} = false\n")).concat();
+    let routes = test_routes(&format!("[defaults]\n{on}[[route]]\nmatch = 'POST /r'\n{off}"));
+    assert!(routes.default.policy.caller.jwt.is_some());
+    assert!(routes.find(&Method::POST, "/r").policy == test_routes("").default.policy);
+}
+
+#[test]
+fn the_proxy_is_not_its_own_upstream() {
+    let is_refused = |listen: &str, url: &str| {
+        let text = format!("server.listen = '{listen}'\nupstream.url = '{url}'");
+        Config::parse(&text, &Sources::default()).is_err()
+    };
+    assert!(is_refused("127.0.0.1:8080", "http://localhost:8080"));
+    assert!(is_refused("0.0.0.0:80", "http://127.0.0.1"));
+    assert!(is_refused("127.0.0.1:8080", "http://127.0.0.1:9901"));
+    assert!(!is_refused("10.0.0.7:8080", "http://127.0.0.1:8080"));
+    assert!(!is_refused("0.0.0.0:8080", "http://app:8080"));
+}
+
+#[test]
 fn a_longer_timeout_takes_the_late_one_with_it() {
     let late = |text| parse(text).unwrap().settings.upstream.late_timeout.0.as_secs();
     assert_eq!(
@@ -101,6 +134,8 @@ fn a_fault_is_reported_with_its_line_and_cause() {
         ("errors.key_reused.status = 42", "from 200 to 599"),
         ("errors.key_reused.body = { a = ['{recrod}'] }", "has a placeholder other than"),
         ("[[route]]\nmatch = ['POST /b', 'post /A/{x}/']", "repeats \"POST /a/{id}\""),
+        ("[[route]]\nmatch = 'POST /b, PUT /b'", "give several writes as a list"),
+        ("ttl = false", "expected a duration"),
         ("[[route]]", "match: is required"),
     ];
     let at_the_top = [

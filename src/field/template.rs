@@ -32,6 +32,11 @@ impl Template {
         self.parts.iter().map(|(_, placeholder)| placeholder)
     }
 
+    /// For logs: the query may hold a secret from the environment.
+    pub fn path(&self) -> &str {
+        self.text.split('?').next().unwrap_or_default()
+    }
+
     /// The target, if every placeholder has a value.
     pub fn fill<'v>(
         &self,

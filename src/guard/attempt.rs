@@ -61,12 +61,13 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         };
         let concluded = self.conclude(&mut claim, write, &verdict).await;
         client.reply(match (&concluded, &verdict, reply) {
-            // The record is another attempt's now, and every client must get the stored answer.
-            (Ok(Change::Lost(Some(record))), Verdict::Keep { .. }, _)
-                if record.facts.claim == claim.record.facts.claim && record.call != write.call =>
-            {
+            // Every client of a write must get the one answer that is stored.
+            (Ok(Change::Taken(record)), Verdict::Keep { .. }, _) => {
                 let reply = self.settled_reply(write, record).ok().flatten();
                 reply.unwrap_or(Reply::Refused(Code::InProgress.about(write.id)))
+            }
+            (Ok(Change::Gone { .. }), Verdict::Keep { .. }, Some(Reply::Forwarded(_, answer))) => {
+                Reply::Forwarded(Outcome::Passed, answer)
             }
             (_, _, Some(reply)) => reply,
             (_, _, None) => Reply::Refused(self.just_became_unknown(write, &claim.record)),
@@ -130,7 +131,9 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         claim: &mut Claim<'_, S, U>,
         write: &Write,
     ) -> Result<Result<(), Refusal>, StoreError> {
-        claim.replicate().await?;
+        if !claim.replicate().await? {
+            return Ok(Err(Code::StoreUnavailable.into()));
+        }
         if write.reference.is_none() && write.policy().quota.keys_per_day.is_none() {
             return Ok(Ok(()));
         }
@@ -189,13 +192,23 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         request: Request<Buffered>,
         mut client: impl Client,
     ) {
-        // Should the claim land after all, it is left to become unknown, which is then the truth.
-        if !unclaimed.had_record && self.goes_unprotected(write) {
-            return client.reply(self.forward(request).await);
-        }
-        client.reply(Reply::Refused(Code::StoreUnavailable.into()));
-        if let Some(mut claim) = unclaimed.in_doubt
-            && let Ok(Change::Lost(_)) | Err(_) = claim.end(&Ending::NotSent).await
+        let reply = match !unclaimed.had_record && self.goes_unprotected(write) {
+            true => self.forward(request).await,
+            false => Reply::Refused(Code::StoreUnavailable.into()),
+        };
+        let did_nothing = match &reply {
+            Reply::Forwarded(_, it) => {
+                matches!(write.verdict_on(it.status()), Some(Verdict::Released))
+            }
+            Reply::Refused(it) => {
+                matches!(it.code, Code::StoreUnavailable | Code::UpstreamUnreachable)
+            }
+            Reply::Replay(..) => false,
+        };
+        client.reply(reply);
+        // Otherwise a claim that lands after all is left to become unknown, which is then the truth.
+        if let Some(mut claim) = unclaimed.in_doubt.filter(|_| did_nothing)
+            && !matches!(claim.end(&Ending::NotSent).await, Ok(Change::Written | Change::Freed))
         {
             drop(client);
             claim.sweep().await;
@@ -238,10 +251,21 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         };
         let change = claim.end(&ending).await?;
         let facts = &claim.record.facts;
+        let is_freed = match change {
+            Change::Freed => true,
+            // A removal whose reply was lost finds the record gone when it is repeated.
+            Change::Gone { .. } => {
+                claim.record.ended(&ending).is_none() && !claim.may_have_expired()
+            }
+            Change::Written | Change::Taken(_) => false,
+        };
         match (&change, &ending) {
-            (Change::Freed, _) => {
+            _ if is_freed => {
                 let is_counted = write.policy().quota.keys_per_day.is_some();
                 Box::pin(self.give_back(facts, link, is_counted)).await;
+            }
+            (Change::Gone { .. }, Ending::Answered(_) | Ending::Unknown) => {
+                warn!(record = %write.id, "a write's record has vanished; a retry will run again");
             }
             (Change::Written, Ending::Answered(done)) if !done.status.is_success() => {
                 Box::pin(self.give_back(facts, link, false)).await;

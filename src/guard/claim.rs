@@ -9,6 +9,7 @@ use crate::{
     digest::{RecordId, Token},
     record::{Ending, Phase, Record},
     store::{Put, Stamp, Store, StoreError},
+    telemetry::warn_throttled,
     upstream::Upstream,
 };
 
@@ -34,8 +35,12 @@ pub struct Claim<'g, S, U> {
 pub enum Change {
     Written,
     Freed,
-    /// Something else has settled, taken or removed the record. This is what is there now.
-    Lost(Option<Box<Record>>),
+    /// Something else has settled the record or taken it over. This is what it is now.
+    Taken(Box<Record>),
+    /// The record was removed, or was never there. Another write may have the key by now.
+    Gone {
+        is_key_settled: bool,
+    },
 }
 
 impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
@@ -52,14 +57,17 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         (claim, put)
     }
 
-    /// Waits until the replicas hold the claim.
-    pub async fn replicate(&mut self) -> Result<(), StoreError> {
+    /// Waits until the replicas hold the claim. `false` if it has been lost.
+    pub async fn replicate(&mut self) -> Result<bool, StoreError> {
         // If its stamp has moved on, a renewal finds out whether the claim is still there.
         for _ in 0..2 {
             if self.guard.store.replicate(address(self.id), self.stamp).await? {
-                return Ok(());
+                return Ok(true);
             }
-            self.renew().await?;
+            Box::pin(self.renew()).await?;
+            if self.is_lost {
+                return Ok(false);
+            }
         }
         Err(contended())
     }
@@ -84,6 +92,11 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         Ok(!self.is_lost && self.renewed.elapsed() < lease)
     }
 
+    /// Whether the record, in whatever hands it is by now, can have reached the end of its `ttl`.
+    pub fn may_have_expired(&self) -> bool {
+        self.renewed.elapsed() >= self.record.facts.ttl
+    }
+
     pub async fn end(&mut self, ending: &Ending) -> Result<Change, StoreError> {
         self.change(|record| record.ended(ending)).await
     }
@@ -92,15 +105,17 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
     /// record of a write that was never sent.
     pub async fn sweep(mut self) {
         let Ok(_permit) = self.guard.sweeps.try_acquire() else {
-            return;
+            return warn_throttled!(record = %self.id, "an unsent write may turn up as unknown");
         };
         let [mut pause, longest] = RETRY_INTERVALS;
         let give_up = Instant::now() + self.record.life(self.guard.lease).max(SWEEP_PERIOD);
         let mut watched = Duration::ZERO;
         while watched < SWEEP_PERIOD && Instant::now() < give_up {
             match self.end(&Ending::NotSent).await {
-                Ok(Change::Written | Change::Freed) => return,
-                Ok(Change::Lost(_)) => watched += pause,
+                Ok(Change::Written | Change::Freed | Change::Gone { is_key_settled: true }) => {
+                    return;
+                }
+                Ok(Change::Taken(_) | Change::Gone { .. }) => watched += pause,
                 Err(_) => watched = Duration::ZERO,
             }
             sleep(pause).await;
@@ -125,7 +140,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         let running = |record: &Record| Some(record.in_phase(Phase::Running));
         match self.change(running).await? {
             Change::Written => self.renewed = sent,
-            Change::Freed | Change::Lost(_) => self.is_lost = true,
+            Change::Freed | Change::Taken(_) | Change::Gone { .. } => self.is_lost = true,
         }
         Ok(())
     }
@@ -153,7 +168,15 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
                 }
                 // The store repeated the swap, whose first run had worked.
                 Some(found) if Some(found.stamp) == stamp => return Ok(Change::Written),
-                found => return Ok(Change::Lost(found.map(|found| Box::new(found.value)))),
+                Some(found) if found.value.facts.claim == self.record.facts.claim => {
+                    return Ok(Change::Taken(Box::new(found.value)));
+                }
+                found => {
+                    let is_key_settled = found.is_some_and(|found| {
+                        found.value.attempt().is_none() && found.life > Some(SWEEP_PERIOD)
+                    });
+                    return Ok(Change::Gone { is_key_settled });
+                }
             }
         }
         Err(contended())

@@ -6,12 +6,11 @@ use super::{Guard, Write};
 use crate::{
     digest::{Hasher, RecordId},
     outcome::{Code, Refusal},
-    record::{Answer, Done, Facts},
+    record::{Answer, DAY, Done, Facts},
     store::{Address, Space, Store, StoreError},
     upstream::Upstream,
 };
 
-const DAY: u64 = 86_400;
 const KEYS: &str = "keys";
 const BYTES: &str = "bytes";
 

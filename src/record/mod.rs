@@ -27,6 +27,9 @@ use crate::{
     field::FieldPath,
 };
 
+/// In seconds.
+pub const DAY: u64 = 86_400;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
     pub facts: Facts,
@@ -197,7 +200,7 @@ impl Record {
 impl Facts {
     /// The UTC day whose quota the record used, counted from the epoch.
     pub fn day(&self) -> u64 {
-        self.created / 86_400
+        self.created / DAY
     }
 
     pub fn method_and_path(&self) -> (&str, &str) {

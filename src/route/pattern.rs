@@ -67,6 +67,10 @@ impl FromStr for Pattern {
         if path.contains(['?', '#']) {
             return Err(fault("has a query; routes are matched by path alone"));
         }
+        let is_parameter = |segment: &str| segment.starts_with('{') && segment.ends_with('}');
+        if path.split('/').any(|it| it.contains(char::is_whitespace) && !is_parameter(it)) {
+            return Err(fault("has a space in its path; give several writes as a list"));
+        }
         let segments = path::segments(path);
         let segments: Option<Vec<_>> = segments.iter().map(|s| Segment::parse(s)).collect();
         let pattern = Self {

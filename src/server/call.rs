@@ -9,9 +9,10 @@ use http::{
 };
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{App, in_flight::Ticket, intake::Rejection};
+use super::{App, cors::NotForThisPage, in_flight::Ticket, intake::Rejection};
 use crate::{
     body::{self, Body, bare, coding::Coding},
+    config::Policy,
     digest::{CallId, CallerId, Digest, RecordId},
     guard::{Ambient, Client, Replay, Reply, System},
     headers,
@@ -46,7 +47,12 @@ impl Call {
         started: Instant,
     ) -> (Self, oneshot::Receiver<Response<Body>>) {
         let (sender, answer) = oneshot::channel();
-        let logged = |name| app.settings.log.calls.then(|| request.get(name).cloned())?;
+        let Policy { key, caller, .. } = &route.policy;
+        let logged = |name: &str| {
+            let mut secrets = key.headers.iter().chain(&caller.headers);
+            let value = app.settings.log.calls.then(|| request.get(name))??;
+            secrets.all(|secret| secret.0 != name).then(|| value.clone())
+        };
         let call = Self {
             id: CallId(System.random()),
             started,
@@ -64,7 +70,8 @@ impl Call {
     pub fn reject(mut self, rejection: Rejection) {
         match rejection {
             Rejection::Refused(refusal) => self.reply(Reply::Refused(refusal)),
-            Rejection::Denied(response) => {
+            Rejection::Denied(mut response) => {
+                response.extensions_mut().insert(NotForThisPage);
                 let outcome = Outcome::Error(Code::CallerInvalid);
                 self.reply(Reply::Forwarded(outcome, response.map(body::full)));
             }
@@ -111,6 +118,9 @@ impl Client for Call {
             Reply::Forwarded(outcome, response) => (outcome, None, response),
             Reply::Replay(outcome, replay) => (outcome, Some(replay.original), self.replay(replay)),
             Reply::Refused(it) => {
+                if it.code == Code::OutcomeUnknown && it.record.is_some() {
+                    self.app.metrics.held.inc();
+                }
                 (Outcome::Error(it.code), None, it.to_response(&self.route.policy))
             }
         };

@@ -3,7 +3,7 @@
 //! Which pages may call the API at all stays the upstream's decision.
 
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, Request,
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response,
     header::{
         ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_HEADERS,
         ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_REQUEST_METHOD,
@@ -25,6 +25,10 @@ const EXPOSED: [&str; 6] = [
     "X-Idempotency-Record",
     "Retry-After",
 ];
+
+/// Marks an answer that the upstream gave to a lookup, which names no origin.
+#[derive(Clone)]
+pub struct NotForThisPage;
 
 /// A request from one of the allowed origins.
 pub struct Cors {
@@ -58,14 +62,19 @@ impl Cors {
         Some(Box::new(Self { origin, key_headers }))
     }
 
-    pub fn apply(self, answer: &mut HeaderMap) {
+    pub fn apply(self, response: &mut Response<impl Sized>) {
+        let is_relayed = response.extensions().get::<NotForThisPage>().is_some();
+        let answer = response.headers_mut();
         if let Some(names) = &self.key_headers {
             extend_list(answer, ACCESS_CONTROL_ALLOW_HEADERS, names);
         } else {
             extend_list(answer, ACCESS_CONTROL_EXPOSE_HEADERS, &EXPOSED);
         }
         // A replay may have been stored for another page, or for no page at all.
-        if answer.contains_key(headers::ERROR) || answer.contains_key(headers::REPLAYED) {
+        if is_relayed
+            || answer.contains_key(headers::ERROR)
+            || answer.contains_key(headers::REPLAYED)
+        {
             if self.origin != "*" {
                 answer.insert(ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
                 answer.insert(ACCESS_CONTROL_ALLOW_ORIGIN, self.origin);

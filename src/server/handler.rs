@@ -113,7 +113,7 @@ pub fn handle(
             }
         };
         if let Some(cors) = cors {
-            cors.apply(response.headers_mut());
+            cors.apply(&mut response);
         }
         // Sends clients that keep connections open to the replicas that are staying.
         if is_http1 && app.is_draining() && !is_upgrade {

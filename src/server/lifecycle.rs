@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 use tokio::{
     runtime,
     signal::unix::{Signal, SignalKind, signal},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
@@ -32,6 +32,8 @@ const DEFAULT_MAX_THREADS: usize = 4;
 const MAX_BLOCKING_THREADS: usize = 16;
 /// How long answers get to reach their clients once everything is stored.
 const LAST_ANSWERS: Duration = Duration::from_millis(500);
+/// By then busy clients have been told to leave by an answer, which loses no race with a request.
+const SHED_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Proxy(Arc<App>);
 struct Admin(Arc<App>);
@@ -115,6 +117,7 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
     let patience = server.header_timeout.0;
     let admin = Listener::start(admin, Admin(app.clone()), None, patience, TaskTracker::new());
     let proxy = Listener::start(proxy, Proxy(app.clone()), tls, patience, app.connections.clone());
+    tokio::spawn(shed_idle(app.clone(), proxy.clone()));
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
@@ -131,15 +134,24 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
 /// The same number on Linux and macOS.
 const SIGXFSZ: i32 = 25;
 
+/// An idle connection would bring its next write here long after load balancers have moved on.
+async fn shed_idle(app: Arc<App>, proxy: Arc<Listener<Proxy>>) {
+    app.drain_begun.notified().await;
+    sleep(SHED_AFTER).await;
+    proxy.shed();
+}
+
 async fn stop(app: &App, proxy: &Listener<Proxy>, mut interrupt: Signal) {
     info!("draining");
+    let patience = app.settings.server.drain_timeout.0;
     let drain = async {
-        app.drain().await;
+        // A write that was accepted late would be left too little time to finish.
+        _ = timeout(patience / 6, app.drain()).await;
         proxy.close().await;
         app.drain().await;
     };
     let is_drained = tokio::select! {
-        drained = timeout(app.settings.server.drain_timeout.0, drain) => drained.is_ok(),
+        drained = timeout(patience, drain) => drained.is_ok(),
         _ = interrupt.recv() => false,
     };
     if !is_drained {
@@ -181,7 +193,7 @@ fn describe(caller: &CallerPolicy) -> String {
             format!("callers are identified by the {} claim of their token", jwt.claim)
         }
         (_, Some(lookup)) => {
-            format!("callers are identified by GET {} with {credentials}", lookup.get)
+            format!("callers are identified by GET {} with {credentials}", lookup.get.path())
         }
         _ if credentials.is_empty() => "all requests count as one caller".into(),
         _ => format!("callers are identified by {credentials}"),

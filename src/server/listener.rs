@@ -14,8 +14,7 @@ use std::{
     time::Duration,
 };
 
-use arc_swap::ArcSwapOption;
-
+use arc_swap::{ArcSwap, ArcSwapOption};
 use http::{Request, Response, Version};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -31,7 +30,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::forwarding::Peer;
-use crate::{body::Body, telemetry::warn_throttled};
+use crate::{body::Body, socket::Socket, telemetry::warn_throttled};
 
 const BACKLOG: u32 = 4096;
 /// Limits a request's headers, and how much of a body is buffered in each direction.
@@ -66,7 +65,9 @@ pub struct Listener<H> {
     pub tls: ArcSwapOption<TlsAcceptor>,
     /// Closes the socket, and each connection after its current requests.
     pub stop: CancellationToken,
-    pub connections: TaskTracker,
+    /// A child of `stop`, for the connections that were opened since the last `shed`.
+    generation: ArcSwap<CancellationToken>,
+    connections: TaskTracker,
 }
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -92,8 +93,6 @@ impl<H: Handler> Listener<H> {
             .timer(TokioTimer::new())
             .header_read_timeout(header_timeout)
             .max_buf_size(MAX_BUFFER as usize)
-            // Copying a small message into one buffer costs less than the kernel's `writev`.
-            .writev(false)
             .preserve_header_case(true)
             .title_case_headers(true);
         http.http2()
@@ -104,16 +103,23 @@ impl<H: Handler> Listener<H> {
             .max_concurrent_streams(MAX_STREAMS)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW);
+        let stop = CancellationToken::new();
         let listener = Arc::new(Self {
             handler,
             http,
             header_timeout,
             tls: ArcSwapOption::from_pointee(tls),
-            stop: CancellationToken::new(),
+            generation: ArcSwap::from_pointee(stop.child_token()),
+            stop,
             connections,
         });
         listener.connections.spawn(listener.clone().accept(socket));
         listener
+    }
+
+    /// Closes the connections that are open now, each after its current requests.
+    pub fn shed(&self) {
+        self.generation.swap(Arc::new(self.stop.child_token())).cancel();
     }
 
     /// Stops accepting, and returns when every connection has ended.
@@ -137,8 +143,7 @@ impl<H: Handler> Listener<H> {
     }
 
     fn spawn(self: &Arc<Self>, stream: TcpStream, address: SocketAddr) {
-        _ = stream.set_nodelay(true);
-        let this = self.clone();
+        let (this, stream) = (self.clone(), Socket::from_client(stream));
         match self.tls.load_full() {
             None => self.connections.spawn(this.serve(stream, Peer::new(address, false))),
             Some(tls) => self.connections.spawn(async move {
@@ -157,7 +162,7 @@ impl<H: Handler> Listener<H> {
         peer: Peer,
     ) {
         let has_spoken = AtomicBool::new(false);
-        let stop = self.stop.child_token();
+        let stop = self.generation.load().child_token();
         let service = service_fn(|request: Request<_>| {
             has_spoken.store(true, Relaxed);
             // HTTP/1 is told by a header on the answer, and HTTP/2 by the GOAWAY of a shutdown.

@@ -17,7 +17,7 @@ use std::sync::{
 };
 
 use arc_swap::ArcSwap;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::task::TaskTracker;
 
 use self::in_flight::InFlight;
@@ -47,6 +47,7 @@ pub struct App {
     /// Client connections, and the tunnels that some of them become.
     connections: TaskTracker,
     draining: AtomicBool,
+    drain_begun: Notify,
 }
 
 impl App {
@@ -67,6 +68,7 @@ impl App {
             in_flight: InFlight::new(server.max_in_flight.get(), metrics.in_flight.clone()),
             connections: TaskTracker::new(),
             draining: AtomicBool::new(false),
+            drain_begun: Notify::new(),
             metrics,
             settings,
         })
@@ -79,6 +81,7 @@ impl App {
     /// Turns unready, and returns when the guarded writes that are in flight now are stored.
     pub async fn drain(&self) {
         self.draining.store(true, Relaxed);
+        self.drain_begun.notify_one();
         self.in_flight.settled().await;
     }
 }

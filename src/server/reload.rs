@@ -23,10 +23,12 @@ pub async fn watch(
     mut hangup: Signal,
 ) {
     let (mut files, mut contents) = (app.settings.server.tls.clone(), None);
+    let (mut is_file_good, mut is_certificate_good) = (true, true);
     loop {
+        app.metrics.reload_success.set((is_file_good && is_certificate_good).into());
         if timeout(CERTIFICATE_INTERVAL, hangup.recv()).await.is_ok() {
             let reloaded = reload(&app, sources.clone()).await;
-            app.metrics.reload_success.set(reloaded.is_ok().into());
+            is_file_good = reloaded.is_ok();
             match reloaded {
                 Ok(tls) => files = files.map(|old| tls.unwrap_or(old)),
                 Err(error) => error!(%error, "the reload failed; keeping the old settings"),
@@ -39,7 +41,7 @@ pub async fn watch(
         if latest != contents {
             let is_change = std::mem::replace(&mut contents, latest).is_some();
             let acceptor = tls::server(files);
-            app.metrics.reload_success.set(acceptor.is_ok().into());
+            is_certificate_good = acceptor.is_ok();
             match acceptor.map(|new| listener.tls.store(Some(Arc::new(new)))) {
                 Ok(()) if is_change => info!("reloaded the certificate"),
                 Ok(()) => {}

@@ -40,8 +40,6 @@ impl Connection {
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> hyper::Result<Self> {
         let (sender, driver) = Builder::new()
-            // Copying a small message into one buffer costs less than the kernel's `writev`.
-            .writev(false)
             .preserve_header_case(true)
             .title_case_headers(true)
             .allow_obsolete_multiline_headers_in_responses(true)

@@ -4,7 +4,6 @@ mod connection;
 mod lookup;
 mod origin;
 mod pool;
-mod socket;
 
 use http::{Request, Response};
 

@@ -1,6 +1,10 @@
 //! Where a server is: scheme, host and port.
 
-use std::{fmt, str::FromStr};
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    str::FromStr,
+};
 
 use http::{HeaderValue, Uri, uri::PathAndQuery};
 use rustls::pki_types::ServerName;
@@ -45,6 +49,17 @@ impl Origin {
         };
         let target = uri.path_and_query().cloned();
         Ok((origin, target.unwrap_or(PathAndQuery::from_static("/"))))
+    }
+
+    /// Whether connecting here would reach a socket that is bound to `address`.
+    pub fn is_served_by(&self, address: SocketAddr) -> bool {
+        let ip: Option<IpAddr> = match self.name.to_str() {
+            name if name.eq_ignore_ascii_case("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
+            name => name.parse().ok(),
+        };
+        let is_bound =
+            |ip| ip == address.ip() || (address.ip().is_unspecified() && IpAddr::is_loopback(&ip));
+        self.port == address.port() && ip.is_some_and(is_bound)
     }
 
     pub fn is_tls(&self) -> bool {

@@ -26,12 +26,12 @@ use tokio_rustls::TlsConnector;
 use super::{
     Origin, Upstream, UpstreamError,
     connection::{Connection, describe, no_wake},
-    socket::Socket,
 };
 use crate::{
     body::{Body, BoxError, NextFrame},
     config::{self, HostHeader},
     headers,
+    socket::Socket,
     sync::lock,
     tls,
 };
@@ -130,9 +130,7 @@ impl Shared {
     }
 
     async fn open(&self) -> Result<Connection, BoxError> {
-        let socket = self.open_socket().await?;
-        socket.set_nodelay(true)?;
-        let socket = Socket(socket);
+        let socket = Socket::to_upstream(self.open_socket().await?);
         Ok(match &self.tls {
             None => Connection::new(socket).await?,
             Some(tls) => {

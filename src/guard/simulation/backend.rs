@@ -38,6 +38,10 @@ pub struct Books {
 }
 
 impl Books {
+    pub fn has_received(&self, job: Job) -> bool {
+        self.released.contains_key(&job.record())
+    }
+
     /// The job whose row an answer shows.
     pub fn job_of(&self, answer: &[u8]) -> Option<Job> {
         let row = serde_json::from_slice::<serde_json::Value>(answer).ok()?["id"].as_u64()?;

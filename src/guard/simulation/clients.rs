@@ -175,7 +175,14 @@ impl Job {
                 true
             }
             Outcome::Error(Code::OutcomeUnknown) => match self.kind {
-                Kind::Hold => true,
+                // A write that was never sent is held only if its owner died, or could not know that
+                // a second copy of its claim was still on the way.
+                Kind::Hold => {
+                    let state = world.state();
+                    state.books.has_received(self)
+                        || state.events.contains("crash")
+                        || state.data.doubled.contains(&address(seen.cause.unwrap()))
+                }
                 Kind::Checkpoint => !stored(world, seen.cause.unwrap()).is_some_and(has_checkpoint),
                 // The record that holds the reference never got a unit of the quota.
                 Kind::Lookup => world.state().events.contains("quota_exceeded"),

@@ -15,9 +15,12 @@ use tokio::{task::JoinSet, time::sleep};
 
 use self::{
     clients::{Job, Kind, Seen},
-    world::{DAY, World},
+    world::World,
 };
-use crate::outcome::{Code, Outcome};
+use crate::{
+    outcome::{Code, Outcome},
+    record::DAY,
+};
 
 const SEEDS: u64 = 10_000;
 const JOBS: usize = 7;

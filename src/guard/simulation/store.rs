@@ -1,6 +1,9 @@
 //! A store that keeps what it has applied, at the end of a network that does anything else.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use tokio::time::sleep;
@@ -16,6 +19,8 @@ pub struct Data {
     /// Each with its expiry.
     pub values: BTreeMap<Address, (Bytes, Option<Duration>)>,
     tallies: BTreeMap<Address, BTreeMap<CallId, u64>>,
+    /// Where a second copy of an operation that worked came, or will come, late.
+    pub doubled: BTreeSet<Address>,
     /// How many operations have been reported as failed.
     pub failures: usize,
 }
@@ -60,6 +65,7 @@ impl Process {
             // It arrives long after its sender gave up, or a second copy of it does.
             Some(kind @ (4 | 5)) => {
                 let result = if kind == 4 { lost() } else { Ok(apply()) };
+                world.state().data.doubled.extend(result.is_ok().then_some(at));
                 let late = sleep(world.up_to(20_000));
                 tokio::spawn(async move {
                     late.await;

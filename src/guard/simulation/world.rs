@@ -18,11 +18,11 @@ use crate::{
     config::{Config, Sources},
     digest::Hasher,
     guard::{Ambient, Guard},
+    record::DAY,
     sync::lock,
     telemetry::Metrics,
 };
 
-pub const DAY: u64 = 86_400;
 pub const BYTES_PER_DAY: u64 = 20;
 const REPLICAS: usize = 3;
 

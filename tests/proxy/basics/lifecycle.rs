@@ -1,5 +1,7 @@
 //! Probes, and stopping without losing a write.
 
+use std::{io::Read, net::TcpStream};
+
 use crate::support::*;
 
 fn probe(proxy: &Proxy, path: &str) -> u16 {
@@ -22,6 +24,42 @@ fn the_paths_of_the_probes_belong_to_the_upstream_on_the_main_port() {
     let proxy = scene.patient("");
     proxy.request("GET /live").send().assert_fresh(201);
     proxy.request("GET /ready").send().assert_fresh(201);
+}
+
+#[test]
+fn a_drain_closes_idle_connections_and_serves_new_ones() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("server.header_timeout = '1h'");
+    let mut idle = proxy.request("GET /orders").send_head().unwrap();
+    Answer::read(&mut idle).unwrap().assert_fresh(201);
+    proxy.admin("POST /drain").send();
+    assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+    assert_eq!(proxy.post("k").send().assert_fresh(201).header("Connection"), Some("close"));
+}
+
+#[test]
+fn a_stopping_proxy_refuses_connections_while_a_slow_write_still_has_time() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("server.drain_timeout = '18s'");
+    scene.upstream.hold();
+    let sending = scene.in_flight(proxy.post("k"));
+    proxy.signal("TERM");
+    until("the port to close", || TcpStream::connect(("127.0.0.1", proxy.port)).is_err());
+    scene.upstream.release();
+    sending.join().unwrap().unwrap().assert_fresh(201);
+}
+
+#[test]
+fn sigint_drains_and_a_second_one_stops_waiting() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("server.drain_timeout = '1h'");
+    scene.upstream.hold();
+    let sending = scene.in_flight(proxy.post("k"));
+    proxy.signal("INT");
+    proxy.logs("draining");
+    proxy.signal("INT");
+    sending.join().unwrap().unwrap().assert_error(502, "outcome_unknown");
+    assert_eq!(proxy.wait().code(), Some(0));
 }
 
 on_both_stores! {

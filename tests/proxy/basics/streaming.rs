@@ -105,3 +105,14 @@ fn asking_for_an_upgrade_does_not_take_a_write_past_the_guard() {
     let write = proxy.keyless().header("Connection", "Upgrade").header("Upgrade", "websocket");
     assert_eq!(retry(write.clone(), write), Replayed);
 }
+
+#[test]
+fn no_tunnel_opens_through_which_writes_could_pass_unguarded() {
+    let scene = Scene::embedded();
+    let proxy = scene.proxy("");
+    assert_eq!(proxy.request("CONNECT api.test:80").send().status, 501);
+    let request = proxy.request("GET /orders").header("Connection", "Upgrade, HTTP2-Settings");
+    request.header("Upgrade", "h2c").header("HTTP2-Settings", "").send().assert_fresh(201);
+    let [call] = &scene.upstream.calls()[..] else { panic!("one call was expected") };
+    assert_eq!([call.header("Upgrade"), call.header("HTTP2-Settings")], [None, None]);
+}

@@ -1,9 +1,10 @@
 //! Failures that could be taken for something that they are not.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     thread,
+    time::Duration,
 };
 
 use crate::support::*;
@@ -69,4 +70,58 @@ fn an_answer_that_is_cut_off_does_not_look_whole_over_http_1_0() {
         answer.contains("Content-Length: 6\r\n") && answer.ends_with("\r\n\r\nhello"),
         "{answer}"
     );
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn an_answer_whose_record_has_vanished_is_not_called_stored() {
+    let scene = Scene::redis();
+    let proxy = scene.proxy("store.timeout = '50s'");
+    scene.upstream.hold();
+    let first = scene.in_flight(proxy.post("k"));
+    scene.redis.as_ref().unwrap().run::<()>(&["FLUSHALL"]);
+    scene.upstream.release();
+    first.join().unwrap().unwrap().assert_fresh(201);
+    proxy.logs("record has vanished");
+    proxy.logs("outcome=passed");
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_late_owner_gives_its_client_the_answer_that_was_recovered_meanwhile() {
+    let scene = Scene::redis();
+    let config = "store = { lease = '300ms', timeout = '50s' }\n\
+                  defaults.recovery.lookup = { get = '/orders/{key}' }";
+    let (owner, other) = (scene.proxy(config), scene.proxy(config));
+    scene.upstream.hold();
+    let first = scene.in_flight(owner.post("k"));
+    owner.signal("STOP");
+    let recovered = other.post("k").past(&["in_progress"]);
+    scene.upstream.release();
+    owner.signal("CONT");
+    first.join().unwrap().unwrap().assert_replays(&recovered);
+    scene.assert_runs(1);
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_redis_that_is_slower_to_greet_than_the_timeout_is_reached_under_load() {
+    let mut scene = Scene::redis();
+    let (relay, redis) = (TcpListener::bind("127.0.0.1:0").unwrap(), scene.redis.take().unwrap());
+    scene.store = Some(format!("redis://{}", relay.local_addr().unwrap()));
+    let port = redis.port;
+    thread::spawn(move || {
+        for client in relay.incoming().take(100).flatten() {
+            let server = TcpStream::connect(("127.0.0.1", port)).unwrap();
+            let back = (server.try_clone().unwrap(), client.try_clone().unwrap());
+            for (mut from, mut to) in [(client, server), back] {
+                thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(900));
+                    io::copy(&mut from, &mut to)
+                });
+            }
+        }
+    });
+    let proxy = scene.proxy("store.timeout = '400ms'");
+    at_once(16, |key| proxy.post(key).past(super::OUTAGE).assert_fresh(201));
 }

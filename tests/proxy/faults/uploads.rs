@@ -125,7 +125,7 @@ fn max_spool_refuses_the_bodies_that_do_not_fit_until_there_is_room() {
     let proxy = start(&scene, "server.max_spool = '5MiB'\ndefaults.max_body = '4MiB'");
     let body = vec![b'x'; 3 * MIB];
     let held = begin(proxy.post("first"), &body);
-    until("a file", || spooled(&scene, &proxy).iter().any(|file| file.len() > 0));
+    until("a file", || spooled(&scene, &proxy).iter().any(|file| file.len() > 5 * MIB as u64 / 2));
 
     let sized = proxy.post("sized").body("text/plain", body.clone());
     let chunks = [format!("{:x}\r\n", body.len()).as_bytes(), &body, b"\r\n0\r\n\r\n"].concat();
@@ -140,4 +140,29 @@ fn max_spool_refuses_the_bodies_that_do_not_fit_until_there_is_room() {
         request.past(&["overloaded"]).assert_fresh(201);
     }
     scene.assert_runs(4);
+}
+
+#[test]
+fn a_client_holds_no_room_for_what_it_has_only_announced() {
+    let scene = Scene::embedded();
+    let proxy = start(&scene, "server.max_spool = '5MiB'");
+    let mut slow = proxy.post("slow").header("Content-Length", 5 * MIB).send_head().unwrap();
+    slow.get_mut().write_all(&[0; 20_000]).unwrap();
+    until("a file", || spooled(&scene, &proxy).iter().any(|file| file.len() > 0));
+    proxy.post("k").body("text/plain", vec![0; 4 * MIB]).send().assert_fresh(201);
+}
+
+#[test]
+fn bodies_that_have_been_sent_take_no_memory_while_their_answers_are_awaited() {
+    let _alone = heavy();
+    let scene = Scene::embedded();
+    let proxy = start(&scene, "upstream.timeout = '5m'\nstore.lease = '10m'");
+    scene.upstream.hold();
+    let send = |key| scene.in_flight(proxy.post(key).body("text/plain", vec![0; MIB]));
+    let sending: Vec<_> = (0..150).map(send).collect();
+    assert!(peak_memory(&proxy) <= 96 * MIB, "{} MiB", peak_memory(&proxy) / MIB);
+    scene.upstream.release();
+    for write in sending {
+        write.join().unwrap().unwrap().assert_fresh(201);
+    }
 }

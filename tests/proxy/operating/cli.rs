@@ -133,3 +133,16 @@ fn the_binary_describes_itself() {
         assert!(code == 0 && text.contains(expected), "{arguments:?}");
     }
 }
+
+#[test]
+fn a_resolution_takes_its_body_from_a_file_and_its_token_from_the_environment() {
+    let scene = Scene::embedded();
+    let proxy = scene.proxy("admin.token = 's3cret'");
+    let id = make_unknown(&scene, proxy.post("held"));
+    let mut command = idemproxy();
+    command.args(["records", "resolve", &id, "--status", "200", "--body-file"]);
+    command.arg(scene.file("answer.txt", "paid")).env("IDEMPROXY_TOKEN", "s3cret");
+    command.env("IDEMPROXY_ADMIN", format!("127.0.0.1:{}", proxy.admin_port));
+    assert_eq!(printed(command.output().unwrap()).0, 0);
+    assert_eq!(proxy.post("held").send().text(), "paid");
+}

@@ -57,3 +57,12 @@ fn a_wildcard_never_allows_credentials() {
         .map(|name| answer.header(&format!("Access-Control-Allow-{name}")));
     assert_eq!(headers, [Some("*"), None]);
 }
+
+#[test]
+fn a_page_can_read_the_refusal_of_a_caller_lookup() {
+    let scene = Scene::embedded();
+    let proxy = scene.proxy(&format!("{CONFIG}\ncaller.lookup = {{ get = '/me' }}"));
+    scene.upstream.on(|_| Reply::bytes(401, "expired"));
+    let answer = proxy.keyless().header("Order-Key", "k").header("Origin", PAGE).send();
+    assert_eq!((answer.status, answer.header("Access-Control-Allow-Origin")), (401, Some(PAGE)));
+}

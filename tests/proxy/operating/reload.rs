@@ -42,7 +42,7 @@ fn sighup_takes_new_routes_and_keeps_them_past_a_bad_file() {
 
     reload(&proxy, "\n[defaults]\nttl = 'soon'", ".toml:3: defaults.ttl");
     proxy.keyless().send().assert_error(400, "key_required");
-    assert_eq!(proxy.metric("idemproxy_reload_success"), 0.0);
+    until("the metric to show it", || proxy.metric("idemproxy_reload_success") == 0.0);
     reload(&proxy, "", "reloaded the routes");
     until("the metric to recover", || proxy.metric("idemproxy_reload_success") == 1.0);
 }
@@ -73,4 +73,16 @@ fn a_certificate_is_picked_up_when_its_files_change() {
     scene.file("other.pem", format!("\u{feff}{}{}", old.cert, old.key).replace('\n', "\r\n"));
     reload(&proxy, "server.tls = { cert = 'other.pem', key = 'other.pem' }", "reloaded the routes");
     until("the certificate at its new path", || is_trusted_by(&proxy, &old));
+}
+
+#[test]
+fn a_new_certificate_does_not_hide_a_bad_file() {
+    let scene = Scene::embedded();
+    Pki::new().write(&scene);
+    let proxy = scene.proxy("server.tls = { cert = 'tls.crt', key = 'tls.key' }");
+    reload(&proxy, "nonsense", "the reload failed");
+    until("the metric to show it", || proxy.metric("idemproxy_reload_success") == 0.0);
+    Pki::new().write(&scene);
+    proxy.logs("reloaded the certificate");
+    assert_eq!(proxy.metric("idemproxy_reload_success"), 0.0);
 }

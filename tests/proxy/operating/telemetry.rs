@@ -54,6 +54,32 @@ fn the_text_log_quotes_what_clients_chose_and_can_be_turned_off() {
 }
 
 #[test]
+fn a_request_id_that_is_the_key_and_the_query_of_a_lookup_stay_out_of_the_log() {
+    let scene = Scene::embedded();
+    let proxy = scene.proxy(
+        "defaults.key.headers = ['X-Request-Id']\n\
+         [[route]]\nmatch = 'POST /asked'\ncaller.lookup = { get = '/me?api_key=hunter2' }",
+    );
+    scene.upstream.on(|_| Reply::bytes(500, ""));
+    let request = proxy.keyless().header("X-Request-Id", "the-key");
+    request.send().assert_fresh(500);
+    request.to("POST /asked").send().assert_error(502, "upstream_unreachable");
+    proxy.logs("outcome=upstream_unreachable");
+    assert!(["the-key", "hunter2"].iter().all(|secret| !proxy.log().contains(secret)));
+}
+
+#[test]
+fn only_a_refusal_that_names_a_record_counts_as_held() {
+    let scene = Scene::embedded();
+    let proxy = scene.proxy("");
+    scene.upstream.on(|_| Reply::hang_up());
+    proxy.request("GET /orders").send().assert_error(502, "outcome_unknown");
+    assert_eq!(proxy.metric("idemproxy_writes_held_total"), 0.0);
+    proxy.post("k").send().assert_error(502, "outcome_unknown");
+    assert_eq!(proxy.metric("idemproxy_writes_held_total"), 1.0);
+}
+
+#[test]
 fn a_log_that_nobody_reads_stalls_no_request() {
     let scene = Scene::embedded();
     let route = format!("POST /{}", "long".repeat(4000));

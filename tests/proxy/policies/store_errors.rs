@@ -44,3 +44,17 @@ fn protection_returns_with_the_store() {
     redis.restart();
     until("a replay", || proxy.post("after").send().is_replay());
 }
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_claim_that_lands_late_is_removed_if_its_forwarded_write_was_released() {
+    let scene = &Scene::redis();
+    let redis = scene.redis.as_ref().unwrap();
+    let proxy = scene.proxy("store.lease = '1h'\ndefaults.on_store_error = 'forward'");
+    until("a replay", || proxy.post("before").send().is_replay());
+    scene.upstream.on(|_| Reply::bytes(429, ""));
+    redis.signal("STOP");
+    proxy.post("k").send().assert_fresh(429);
+    redis.signal("CONT");
+    proxy.post("k").past(&["in_progress"]).assert_fresh(429);
+}
