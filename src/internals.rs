@@ -13,9 +13,10 @@ use http::{HeaderMap, HeaderValue, Method, header::CONTENT_TYPE};
 use serde::de::IgnoredAny;
 
 use crate::{
+    body::Source,
     config::{Config, KeyPolicy, Sources},
     digest::RecordId,
-    fingerprint::{Format, Key, Reading, Source, differences, read_body},
+    fingerprint::{Format, Key, Reading, differences, read_body},
     record::{Answer, Record, Reference, Sealer, State, Stored},
     route::{Pattern, Routes},
 };

@@ -29,6 +29,8 @@ mod upstream;
 
 use std::{ffi::OsString, process::ExitCode};
 
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
 /// Runs the `idemproxy` command with these arguments, the first of which is the program's name.
 ///
 /// To serve, it starts its own runtime and takes over the process's signals and log.

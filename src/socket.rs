@@ -23,12 +23,14 @@ thread_local! {
 pub struct Socket {
     stream: TcpStream,
     outlasts_reset: bool,
+    /// The kernel reports a reset only once. Without it, a body that was cut off could look whole.
+    was_reset: bool,
 }
 
 impl Socket {
     pub fn from_client(stream: TcpStream) -> Self {
         _ = stream.set_nodelay(true);
-        Self { stream, outlasts_reset: false }
+        Self { stream, outlasts_reset: false, was_reset: false }
     }
 
     /// A server that refuses an upload early closes without reading it, which resets the
@@ -46,7 +48,12 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
+        let room = buffer.remaining();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        Poll::Ready(match self.was_reset && buffer.remaining() == room {
+            true => Err(ErrorKind::ConnectionReset.into()),
+            false => Ok(()),
+        })
     }
 }
 
@@ -76,7 +83,10 @@ impl AsyncWrite for Socket {
             _ => stream.poll_write_vectored(cx, slices),
         };
         Poll::Ready(ready!(written).or_else(|error| match error.kind() {
-            ErrorKind::BrokenPipe | ErrorKind::ConnectionReset if self.outlasts_reset => Ok(length),
+            kind @ (ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) if self.outlasts_reset => {
+                self.was_reset |= kind == ErrorKind::ConnectionReset;
+                Ok(length)
+            }
             _ => Err(error),
         }))
     }
@@ -91,5 +101,33 @@ impl AsyncWrite for Socket {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt, Interest},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reset_that_a_write_met_comes_after_the_answer() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (mut socket, mut server) =
+            (Socket::to_upstream(stream), listener.accept().await.unwrap().0);
+        socket.write_all(b"never read").await.unwrap();
+        server.peek(&mut [0]).await.unwrap();
+        server.write_all(b"half an answer").await.unwrap();
+        drop(server);
+        socket.stream.ready(Interest::ERROR).await.unwrap();
+
+        socket.write_all(b"more").await.unwrap();
+        let mut answer = Vec::new();
+        let end = socket.read_to_end(&mut answer).await.map_err(|error| error.kind());
+        assert_eq!((&answer[..], end), (&b"half an answer"[..], Err(ErrorKind::ConnectionReset)));
     }
 }

@@ -4,6 +4,7 @@ pub mod coding;
 pub mod spool;
 
 use std::{
+    io::BufRead,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -13,7 +14,8 @@ use http::{HeaderMap, Response, StatusCode};
 use http_body_util::{BodyExt, Empty, Full, combinators::UnsyncBoxBody};
 use hyper::body::{Body as HttpBody, Frame};
 
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+use crate::BoxError;
+
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 pub type NextFrame = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
@@ -50,6 +52,27 @@ fn with_trailers(body: Body, trailers: Option<HeaderMap>) -> Body {
     // A chain has no length, and trailers can only follow a body that is sent without one.
     let trailers = empty().with_trailers(std::future::ready(Some(Ok(trailers))));
     chain(body, boxed(trailers))
+}
+
+/// A body that can be read more than once.
+pub trait Source {
+    fn size(&self) -> u64;
+    fn in_memory(&self) -> Option<&[u8]>;
+    fn open(&self) -> Box<dyn BufRead + '_>;
+}
+
+impl Source for &[u8] {
+    fn size(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn in_memory(&self) -> Option<&[u8]> {
+        Some(self)
+    }
+
+    fn open(&self) -> Box<dyn BufRead + '_> {
+        Box::new(*self)
+    }
 }
 
 /// Reads a body into memory, and can pass all of it on wherever the reading stopped.

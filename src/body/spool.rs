@@ -21,8 +21,8 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as HttpBody, Frame};
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::{Body, BoxError, Gathered, NextFrame};
-use crate::fingerprint::Source;
+use super::{Body, Gathered, NextFrame, Source};
+use crate::BoxError;
 
 /// Any body may hold this much memory.
 const FREE_MEMORY: u64 = 16 << 10;

@@ -20,7 +20,7 @@ use tracing::warn;
 
 use super::CallerError;
 use crate::{
-    body::BoxError,
+    BoxError,
     config::{self, Jwt},
     field::{scalar_text, select},
     headers,

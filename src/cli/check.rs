@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use crate::{
-    body::BoxError,
+    BoxError,
     config::{Config, Mode},
 };
 

@@ -16,7 +16,7 @@ use clap::{CommandFactory, Parser, Subcommand, builder::TypedValueParser};
 
 use self::remote::Remote;
 use crate::{
-    body::BoxError,
+    BoxError,
     config::{self, Config, ConfigError, Listen, Secret, Sources},
     server,
     upstream::Origin,

@@ -11,8 +11,8 @@ use super::{
     remote::{self, Remote},
 };
 use crate::{
+    BoxError,
     admin::{Listing, Resolution, State, Summary},
-    body::BoxError,
     config::{OneOrMany, Sources},
     digest::RecordId,
     fingerprint::Key,

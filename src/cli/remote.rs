@@ -11,7 +11,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::Failure;
 use crate::{
-    body::{self, BoxError},
+    BoxError, body,
     config::{self, Admin, Secret, Sources},
     upstream::{self, Pool},
 };

@@ -26,34 +26,13 @@ pub use self::{
     rules::Rules,
 };
 use crate::{
-    body::coding::Coding,
+    body::{Source, coding::Coding},
     config::{BodyComparison, DedupeBy},
     digest::{Digest, Hasher},
     field::Fields,
     headers::split_parameters,
     route::Route,
 };
-
-/// A body that can be read more than once.
-pub trait Source {
-    fn size(&self) -> u64;
-    fn in_memory(&self) -> Option<&[u8]>;
-    fn open(&self) -> Box<dyn BufRead + '_>;
-}
-
-impl Source for &[u8] {
-    fn size(&self) -> u64 {
-        self.len() as u64
-    }
-
-    fn in_memory(&self) -> Option<&[u8]> {
-        Some(self)
-    }
-
-    fn open(&self) -> Box<dyn BufRead + '_> {
-        Box::new(*self)
-    }
-}
 
 /// What a request's headers say its body is.
 #[derive(Clone, Debug)]

@@ -135,7 +135,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         }
     }
 
-    /// Replies to the client exactly once. Dropping this future is as safe as a crash: a record
+    /// Always replies to the client. Dropping this future is as safe as a crash: a record
     /// that it held becomes unknown.
     pub async fn run(&self, write: &Write, request: Request<Buffered>, mut client: impl Client) {
         match self.admit(write).await {
@@ -143,8 +143,8 @@ impl<S: Store, U: Upstream> Guard<S, U> {
                 Box::pin(self.attempt(claim, write, request, client)).await
             }
             Ok(Admission::Answered(reply)) => client.reply(reply),
-            Ok(Admission::Unclaimed(error)) => {
-                Box::pin(self.without_claim(error, write, request, client)).await;
+            Ok(Admission::Unclaimed(unclaimed)) => {
+                Box::pin(self.without_claim(unclaimed, write, request, client)).await;
             }
             Err(_) => client.reply(Reply::Refused(Code::StoreUnavailable.about(write.id))),
         }

@@ -38,7 +38,7 @@ pub struct Record {
     pub state: State,
 }
 
-/// What stays the same over a record's life.
+/// What stays the same over a record's life, except that a resend brings its route's `ttl`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Facts {
     pub fingerprint: Digest,
@@ -46,7 +46,7 @@ pub struct Facts {
     pub caller: CallerId,
     /// The call that made the record. References and quota shares are held in its name.
     pub claim: CallId,
-    /// Seconds since the epoch. The UTC day of this moment is the one whose quota was used.
+    /// Seconds since the epoch.
     pub created: u64,
     pub ttl: Duration,
     /// Method and path, for operators.
@@ -198,7 +198,7 @@ impl Record {
 }
 
 impl Facts {
-    /// The UTC day whose quota the record used, counted from the epoch.
+    /// The UTC day of its creation, counted from the epoch. Only that day's quota is given back.
     pub fn day(&self) -> u64 {
         self.created / DAY
     }

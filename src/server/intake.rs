@@ -14,12 +14,12 @@ use hyper::body::Body as _;
 use super::{App, call::Call, forwarding::CHUNKED};
 use crate::{
     body::{
-        self, Body,
+        self, Body, Source,
         spool::{Buffered, Interruption},
     },
     caller::CallerError,
     config::{KeyPolicy, Policy},
-    fingerprint::{Format, InvalidKey, Key, ReadError, Reading, Source, read_body},
+    fingerprint::{Format, InvalidKey, Key, ReadError, Reading, read_body},
     guard::Write,
     outcome::{Code, Refusal},
     route::Route,

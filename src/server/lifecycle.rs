@@ -20,8 +20,7 @@ use super::{
     reload,
 };
 use crate::{
-    admin,
-    body::BoxError,
+    BoxError, admin,
     config::{CallerPolicy, Config, Listen, Mode, Sources},
     store::Location,
     telemetry, tls,

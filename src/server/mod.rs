@@ -23,7 +23,8 @@ use tokio_util::task::TaskTracker;
 use self::in_flight::InFlight;
 pub use self::lifecycle::run;
 use crate::{
-    body::{BoxError, spool::Spool},
+    BoxError,
+    body::spool::Spool,
     caller::Callers,
     config::{Config, Settings},
     guard::{Guard, System},
@@ -41,7 +42,7 @@ pub struct App {
     routes: ArcSwap<Routes>,
     callers: Callers,
     spool: Spool,
-    /// Bytes of large bodies that may be parsed at once.
+    /// What is left of [`intake::PARSING_BUDGET`].
     parsing: Arc<Semaphore>,
     in_flight: Arc<InFlight>,
     /// Client connections, and the tunnels that some of them become.

@@ -13,7 +13,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::App;
 use crate::{
-    body::{Body, BoxError},
+    BoxError,
+    body::Body,
     outcome::{Code, Outcome, Refusal},
     route::Route,
     sync::lock,

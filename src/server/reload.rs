@@ -7,7 +7,7 @@ use tracing::{error, info, warn};
 
 use super::{App, lifecycle::Proxy, listener::Listener};
 use crate::{
-    body::BoxError,
+    BoxError,
     config::{Config, Mode, Settings, Sources, Tls},
     route::Routes,
     tls,

@@ -14,7 +14,8 @@ use http::{
 
 use super::Upstream;
 use crate::{
-    body::{self, Body, BoxError, coding::Coding},
+    BoxError,
+    body::{self, Body, coding::Coding},
     config::Policy,
     headers::{FORWARDED_HOST, FORWARDED_PROTO},
 };

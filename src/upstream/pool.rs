@@ -28,7 +28,8 @@ use super::{
     connection::{Connection, describe, no_wake},
 };
 use crate::{
-    body::{Body, BoxError, NextFrame},
+    BoxError,
+    body::{Body, NextFrame},
     config::{self, HostHeader},
     headers,
     socket::Socket,
@@ -46,7 +47,8 @@ struct Shared {
     tls: Option<TlsConnector>,
     settings: config::Upstream,
     latency: Option<Histogram>,
-    /// The one that has been idle the longest comes first.
+    /// Each with the time of its last status: however long the body took to read, the upstream may
+    /// have been done by then. The one that came back last is at the end.
     idle: Mutex<VecDeque<(Instant, Connection)>>,
 }
 
@@ -107,8 +109,9 @@ impl Upstream for Pool {
         }
         let started = Instant::now();
         let (mut head, body) = connection.send(request).await?.into_parts();
+        let answered = Instant::now();
         if let Some(latency) = &self.0.latency {
-            latency.observe(started.elapsed().as_secs_f64());
+            latency.observe((answered - started).as_secs_f64());
         }
 
         head.version = Version::HTTP_11;
@@ -118,8 +121,8 @@ impl Upstream for Pool {
         if head.headers.remove(TRANSFER_ENCODING).is_some() {
             head.headers.remove(CONTENT_LENGTH);
         }
-        let body =
-            AnswerBody { body, ended: false, connection: Some((connection, self.0.clone())) };
+        let connection = Some((connection, self.0.clone()));
+        let body = AnswerBody { body, answered, ended: false, connection };
         Ok(Response::from_parts(head, Body::new(body)))
     }
 }
@@ -145,10 +148,10 @@ impl Shared {
         lock(&self.idle).pop_back_if(fresh).map(|(_, idle)| idle)
     }
 
-    fn put_idle(&self, connection: Connection) {
+    fn put_idle(&self, since: Instant, connection: Connection) {
         let mut idle = lock(&self.idle);
-        if idle.len() < MAX_IDLE && !self.settings.idle_timeout.0.is_zero() {
-            idle.push_back((Instant::now(), connection));
+        if idle.len() < MAX_IDLE && since.elapsed() < self.settings.idle_timeout.0 {
+            idle.push_back((since, connection));
         }
     }
 }
@@ -166,6 +169,7 @@ async fn close_idle(pool: Weak<Shared>, idle_timeout: Duration) {
 /// Drives its connection while it is read, and returns it to the pool afterwards.
 struct AnswerBody {
     body: Incoming,
+    answered: Instant,
     ended: bool,
     connection: Option<(Connection, Arc<Shared>)>,
 }
@@ -196,15 +200,15 @@ impl HttpBody for AnswerBody {
 
 impl Drop for AnswerBody {
     fn drop(&mut self) {
-        let is_read = self.ended || self.body.is_end_stream();
+        let (answered, is_read) = (self.answered, self.ended || self.body.is_end_stream());
         let Some((mut connection, pool)) = self.connection.take().filter(|_| is_read) else {
             return;
         };
         if connection.was_idle() {
-            return pool.put_idle(connection);
+            return pool.put_idle(answered, connection);
         }
         match connection.poll_idle(&mut no_wake()) {
-            Poll::Ready(true) => pool.put_idle(connection),
+            Poll::Ready(true) => pool.put_idle(answered, connection),
             Poll::Ready(false) => {}
             // The upstream answered before it had all of the request, which is still going out.
             Poll::Pending => {
@@ -214,7 +218,7 @@ impl Drop for AnswerBody {
                 runtime.spawn(async move {
                     let idle = poll_fn(|cx| connection.poll_idle(cx));
                     if timeout(pool.settings.late_timeout.0, idle).await == Ok(true) {
-                        pool.put_idle(connection);
+                        pool.put_idle(answered, connection);
                     }
                 });
             }

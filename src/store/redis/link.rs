@@ -11,7 +11,8 @@ use std::{
 };
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, Pipeline, RedisResult, Value, aio::MultiplexedConnection,
+    Arg, AsyncConnectionConfig, Client, Cmd, Pipeline, RedisResult, Value,
+    aio::MultiplexedConnection,
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -30,6 +31,8 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_QUEUE: usize = 16_384;
 const MAX_BATCH: usize = 256;
+/// A batch has one `store.timeout` to be answered, so it ends once it has this many bytes.
+pub const FULL_BATCH: usize = 1 << 20;
 
 pub struct Link {
     pub address: String,
@@ -39,6 +42,7 @@ pub struct Link {
 struct Waiting {
     /// Taken by the link to send it, or by its caller to give up, whichever comes first.
     command: Arc<Mutex<Option<Cmd>>>,
+    size: usize,
     /// Whether the node is still importing the key's slot, and wants `ASKING` first.
     asking: bool,
     reply: oneshot::Sender<Reply>,
@@ -72,8 +76,11 @@ impl Link {
         asking: bool,
         deadline: Instant,
     ) -> impl Future<Output = Reply> {
+        let length =
+            |argument| if let Arg::Simple(bytes) = argument { <[u8]>::len(bytes) } else { 0 };
+        let size = command.args_iter().map(length).sum();
         let (command, (reply, replied)) = (Arc::new(Mutex::new(Some(command))), oneshot::channel());
-        _ = self.queue.try_send(Waiting { command: command.clone(), asking, reply });
+        _ = self.queue.try_send(Waiting { command: command.clone(), size, asking, reply });
         async move {
             let cause = match timeout_at(deadline, replied).await {
                 Ok(Ok(reply)) => return reply,
@@ -91,14 +98,17 @@ impl Link {
 impl Driver {
     async fn run(mut self, mut queue: mpsc::Receiver<Waiting>) {
         let mut batch = Vec::new();
-        while queue.recv_many(&mut batch, MAX_BATCH).await > 0 {
+        while next_batch(&mut queue, &mut batch).await.is_some() {
             let mut replies = match self.connect().await {
                 Ok(connection) => self.exchange(connection, &mut batch).await.map(Vec::into_iter),
                 Err(cause) => Err(StoreError::NotApplied(cause)),
             };
             for Waiting { asking, reply, .. } in batch.drain(..) {
-                let own = replies.as_mut().map(|all| all.nth(asking.into()).unwrap_or_default());
-                _ = reply.send(own.map_err(|error| error.clone()));
+                let missing = || Err(StoreError::MaybeApplied("Redis left out a reply".into()));
+                _ = reply.send(match &mut replies {
+                    Ok(all) => all.nth(asking.into()).unwrap_or_else(missing),
+                    Err(error) => Err(error.clone()),
+                });
             }
         }
     }
@@ -108,7 +118,7 @@ impl Driver {
         &mut self,
         mut connection: MultiplexedConnection,
         batch: &mut Vec<Waiting>,
-    ) -> Result<Vec<Value>, StoreError> {
+    ) -> Result<Vec<Reply>, StoreError> {
         let mut pipeline = Pipeline::with_capacity(batch.len() + 1);
         batch.retain(|waiting| {
             let command = lock(&waiting.command).take_if(|_| !waiting.reply.is_closed());
@@ -122,7 +132,7 @@ impl Driver {
             return Ok(Vec::new());
         }
         if self.replicas > 0 {
-            // Ends before its callers give up, so that they can say what was wrong.
+            // Ends before a caller that did not queue gives up, so that it can say what was wrong.
             pipeline.cmd("WAIT").arg(self.replicas).arg(millis(self.timeout * 9 / 10));
         }
         let sending = connection.send_packed_commands(&pipeline, 0, pipeline.len());
@@ -133,16 +143,24 @@ impl Driver {
         if !replies.iter().any(is_from_replica) || self.last_connect.0.elapsed() < RECONNECT_PAUSE {
             self.connection = Some(connection);
         }
-        if self.replicas > 0 {
-            let reached: u16 = parse(replies.pop().unwrap_or_default())?;
-            if reached < self.replicas {
-                return Err(StoreError::MaybeApplied(format!(
-                    "{reached} of {} Redis replicas acknowledged the write",
-                    self.replicas
-                )));
+        let shortfall = self.shortfall(&mut replies);
+        let judge = |reply| match (reply, &shortfall) {
+            (reply @ Value::ServerError(_), _) | (reply, None) => Ok(reply),
+            (_, Some(cause)) => Err(StoreError::MaybeApplied(cause.clone())),
+        };
+        Ok(replies.into_iter().map(judge).collect())
+    }
+
+    /// Takes the reply to `WAIT`, and says why it is not enough.
+    fn shortfall(&self, replies: &mut Vec<Value>) -> Option<String> {
+        let wanted = Some(self.replicas).filter(|&replicas| replicas > 0)?;
+        match parse::<u16>(replies.pop().unwrap_or_default()) {
+            Ok(reached) if reached >= wanted => None,
+            Ok(reached) => {
+                Some(format!("{reached} of {wanted} Redis replicas acknowledged the write"))
             }
+            Err(error) => Some(error.to_string()),
         }
-        Ok(replies)
     }
 
     /// Takes the connection. It is put back only after it has worked.
@@ -181,6 +199,38 @@ impl Driver {
     }
 }
 
+/// `None` once the link is gone.
+async fn next_batch(queue: &mut mpsc::Receiver<Waiting>, batch: &mut Vec<Waiting>) -> Option<()> {
+    let (mut next, mut size) = (Some(queue.recv().await?), 0);
+    while let Some(waiting) = next {
+        size += waiting.size;
+        batch.push(waiting);
+        let has_room = batch.len() < MAX_BATCH && size < FULL_BATCH;
+        next = has_room.then(|| queue.try_recv().ok()).flatten();
+    }
+    Some(())
+}
+
 fn describe(address: impl Display, cause: &str) -> String {
     format!("Redis at {address}: {}", without_arguments(cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_batch_ends_when_it_is_full_of_commands_or_of_bytes() {
+        let (queue, mut waiting) = mpsc::channel(MAX_QUEUE);
+        let link = Link { address: String::new(), queue };
+        for size in [FULL_BATCH / 4; 8].into_iter().chain([1; MAX_BATCH + 1]) {
+            drop(link.send(redis::cmd("SET").arg(vec![0_u8; size]).take(), false, Instant::now()));
+        }
+        drop(link);
+        let (mut batch, mut lengths) = (Vec::new(), Vec::new());
+        while next_batch(&mut waiting, &mut batch).await.is_some() {
+            lengths.push(std::mem::take(&mut batch).len());
+        }
+        assert_eq!(lengths, [4, 4, MAX_BATCH, 1]);
+    }
 }

@@ -1,8 +1,4 @@
 //! The store on Redis or Valkey: one server, a Sentinel group or a Cluster.
-//!
-//! Commands are routed here and not by the `redis` crate's cluster and Sentinel clients, because
-//! `WAIT` needs a second connection to the very node that took a write, and because the guard
-//! needs to know whether a failed command can still run.
 
 mod link;
 mod node;
@@ -24,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::target::Target;
 use self::{
+    link::FULL_BATCH,
     reply::parse,
     request::{Form, Lane},
     scripts::{ADD_SHARE, INSERT, READ, REMOVE_SHARE, SWAP, Script, TOUCH},
@@ -109,7 +106,8 @@ impl Store for Redis {
             script.arg(&stamp[..]);
             put.iter().for_each(|put| _ = write_put(script, put));
         };
-        self.script(Lane::Main, &SWAP, at, arguments).await
+        let is_large = put.as_ref().is_some_and(|put| put.value.len() >= FULL_BATCH);
+        self.script(if is_large { Lane::Bulk } else { Lane::Main }, &SWAP, at, arguments).await
     }
 
     async fn replicate(&self, at: Address, stamp: Stamp) -> Result<bool, StoreError> {

@@ -12,13 +12,15 @@ pub struct Node {
     pub main: Link,
     /// A connection of its own, since `WAIT` holds up all that is behind it.
     pub replicated: Link,
+    /// Another, for values that could hold up everything else until it times out.
+    pub bulk: Link,
     timeout: Duration,
 }
 
 impl Node {
     pub fn new(client: Client, timeout: Duration, wait_replicas: u16) -> Arc<Self> {
         let link = |replicas| Link::new(client.clone(), timeout, replicas);
-        Arc::new(Self { main: link(0), replicated: link(wait_replicas), timeout })
+        Arc::new(Self { main: link(0), replicated: link(wait_replicas), bulk: link(0), timeout })
     }
 
     pub fn address(&self) -> &str {

@@ -4,7 +4,8 @@ use redis::{FromRedisValue, ServerError, ServerErrorKind, Value};
 
 use crate::store::StoreError;
 
-/// An error reply is `Ok` here: it shows that the command did not run.
+/// An error reply is `Ok` here. It shows that nothing was changed: a server that is full or
+/// read-only refuses a script at its first write.
 pub type Reply = Result<Value, StoreError>;
 
 pub fn parse<T: FromRedisValue>(reply: Value) -> Result<T, StoreError> {
@@ -22,10 +23,29 @@ pub fn refusal(error: &ServerError) -> String {
 /// Whether a supposed primary has turned out to be a replica.
 pub fn is_from_replica(reply: &Value) -> bool {
     use ServerErrorKind::{MasterDown, ReadOnly};
-    matches!(reply, Value::ServerError(error) if matches!(error.kind(), Some(ReadOnly | MasterDown)))
+    let Value::ServerError(error) = reply else { return false };
+    // Redis 6.2 wraps what a script was told in an error of its own.
+    matches!(error.kind(), Some(ReadOnly | MasterDown))
+        || error.details().is_some_and(|details| details.contains("-READONLY"))
 }
 
 /// Redis quotes the arguments of a command that it does not know.
 pub fn without_arguments(message: &str) -> &str {
     message.split(", with args").next().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replica_is_recognised_by_the_refusals_of_every_version() {
+        let refusal = "READONLY You can't write against a read only replica.";
+        let wrapped =
+            format!("ERR Error running script (call to f_0): @user_script: 3: -{refusal}");
+        for (text, expected) in [(refusal, true), (&wrapped, true), ("OOM no memory", false)] {
+            let reply = redis::parse_redis_value(format!("-{text}\r\n").as_bytes()).unwrap();
+            assert_eq!(is_from_replica(&reply), expected, "{text}");
+        }
+    }
 }

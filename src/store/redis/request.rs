@@ -19,6 +19,8 @@ pub enum Lane {
     Main,
     /// The reply comes once the replicas have the write.
     Replicated,
+    /// For a value that fills a batch by itself.
+    Bulk,
 }
 
 /// How an operation is put to a server. One that is refused in one form is tried in the next.
@@ -56,6 +58,7 @@ impl Topology {
             let link = match lane {
                 Lane::Main => &node.main,
                 Lane::Replicated => &node.replicated,
+                Lane::Bulk => &node.bulk,
             };
             let reply = match link.send(command(form), asking, deadline).await {
                 Ok(reply) => reply,

@@ -13,8 +13,7 @@ use super::{
     TALLY_LIFE, millis, stamp_of,
 };
 use crate::{
-    body::BoxError,
-    config,
+    BoxError, config,
     digest::{CallId, RecordId},
 };
 

@@ -13,7 +13,7 @@ use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 use tokio::sync::oneshot;
 
 use crate::{
-    body::BoxError,
+    BoxError,
     store::{Health, StoreError},
 };
 

@@ -1,6 +1,9 @@
 //! What the upstream and the client see of each other's messages.
 
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    io::{BufRead, Write},
+};
 
 use super::kit::*;
 use crate::support::*;
@@ -193,6 +196,24 @@ fn a_connection_is_not_reused_past_the_idle_timeout() {
     outlast("1s");
     proxy.post(2).send().assert_fresh(201);
     assert_eq!(connections(&scene), 2);
+}
+
+#[test]
+fn idle_time_counts_from_the_status_and_not_from_the_end_of_the_body() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("upstream.idle_timeout = '500ms'");
+    scene.upstream.on(|call| match call.number {
+        1 => Reply::script(|connection| {
+            connection.get_mut().write_all(b"HTTP/1.1 201 \r\nContent-Length: 1\r\n\r\n")?;
+            outlast("1s");
+            connection.get_mut().write_all(b"1")?;
+            // Closes under the next request, as a keep-alive timeout can.
+            connection.fill_buf().map(drop)
+        }),
+        _ => created(call),
+    });
+    proxy.post(1).send().assert_fresh(201);
+    proxy.post(2).send().assert_fresh(201);
 }
 
 #[test]

@@ -93,12 +93,16 @@ fn a_redis_that_takes_no_writes_still_replays() {
     let scene = Scene::redis();
     let (proxy, redis) = (scene.proxy(PATIENT), redis(&scene));
     let first = assert_guards(&proxy, "earlier");
-    let nobody = free_port();
+    let (nobody, mut runs) = (free_port(), 1);
     for (fault, cure) in [
         ("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0"),
         (&format!("REPLICAOF 127.0.0.1 {nobody}"), "REPLICAOF NO ONE"),
         ("CONFIG SET min-replicas-to-write 1", "CONFIG SET min-replicas-to-write 0"),
     ] {
+        // Redis 6.2 lets scripts write regardless of this setting.
+        if fault.contains("min-replicas") && redis.info("redis_version").starts_with("6.") {
+            continue;
+        }
         redis.run::<()>(&fault.split(' ').collect::<Vec<_>>());
         assert_unavailable(&proxy, fault);
         proxy.post("earlier").send().assert_replays(&first);
@@ -106,8 +110,9 @@ fn a_redis_that_takes_no_writes_still_replays() {
 
         redis.run::<()>(&cure.split(' ').collect::<Vec<_>>());
         assert_guards(&proxy, fault);
+        runs += 1;
     }
-    scene.assert_runs(4);
+    scene.assert_runs(runs);
 }
 
 #[test]
@@ -119,6 +124,21 @@ fn a_full_redis_replays_on_a_new_connection_too() {
     redis.set("maxmemory", "1");
     redis.run::<()>(&["CLIENT", "KILL", "TYPE", "normal"]);
     proxy.post("k").send().assert_replays(&first);
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_very_large_answer_is_stored_over_a_connection_of_its_own() {
+    let scene = Scene::redis();
+    let proxy = scene.proxy(&format!("{PATIENT}defaults.response.max_size = '4MiB'"));
+    let scripting = || redis(&scene).run::<String>(&["CLIENT", "LIST"]).matches("cmd=eval").count();
+    scene.upstream.on(|_| Reply::bytes(201, vec![b'x'; 2 << 20]));
+    let first = proxy.post("k").send().assert_fresh(201);
+    proxy.post("k").send().assert_replays(&first);
+    // The main connection's next command is a ping.
+    until("one connection to have stored the answer and no more", || {
+        redis(&scene).run::<String>(&["CLIENT", "LIST"]).contains("cmd=ping") && scripting() == 1
+    });
 }
 
 #[test]
