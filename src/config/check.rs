@@ -187,7 +187,9 @@ fn each_setting(policy: &Policy) -> Result<(), Fault> {
     )?;
     if let Some(dedupe_by) = &policy.dedupe_by {
         let is_valid = match &dedupe_by.0 {
-            OneOrMany::One(word) => word.as_slice().iter().all(|w| w.as_str() == "request"),
+            OneOrMany::One(word) => {
+                word.as_slice().iter().all(|word| word.as_str().eq_ignore_ascii_case("request"))
+            }
             OneOrMany::Many(_) => dedupe_by.fields().all(|choices| !choices.is_empty()),
         };
         let cause = "must be \"request\" or a list of fields, like [\"order.id\"]";

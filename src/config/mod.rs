@@ -29,12 +29,24 @@ macro_rules! inline_table {
     )*};
 }
 
-/// One of a few words.
+/// One of a few words, in any letter case.
 macro_rules! choice {
-    ($($item:item)*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+    ($(pub enum $name:ident { $($word:ident),* })*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
         #[serde(rename_all = "snake_case")]
-        $item
+        pub enum $name { $($word),* }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                #[derive(Deserialize)]
+                #[serde(rename_all = "snake_case")]
+                enum Word { $($word),* }
+
+                let text = String::deserialize(deserializer)?.trim().to_lowercase();
+                let word = Word::deserialize(serde::de::value::StringDeserializer::new(text))?;
+                Ok(match word { $(Word::$word => Self::$word),* })
+            }
+        }
     )*};
 }
 

@@ -180,6 +180,13 @@ fn durations_and_sizes_take_the_usual_units() {
 }
 
 #[test]
+fn a_word_is_read_in_any_letter_case() {
+    let config = "log.format = 'JSON'\n[defaults]\nmode = ' Observe'\ndedupe_by = 'Request'";
+    let exit = check(&Scene::embedded(), config);
+    assert!(exit.code == Some(0) && exit.out.contains("mode = \"observe\""), "{}", exit.err);
+}
+
+#[test]
 fn a_file_saved_on_windows_is_read_and_its_lines_are_counted() {
     let scene = Scene::embedded();
     let exit = check(&scene, "\u{feff}[defaults]\r\nttl = '3h'\r\n");
