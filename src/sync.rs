@@ -1,8 +1,9 @@
-//! Small tools for sharing between tasks.
+//! Small tools for tasks and what they share.
 
 use std::{
     collections::HashMap,
     hash::Hash,
+    pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -11,6 +12,12 @@ use tokio::sync::OnceCell;
 /// No lock here guards data that a panic could leave half changed, so poison is ignored.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `Box::pin`, for the futures of every request. It allocates first, so that kilobytes of state that
+/// are not in use yet need not be copied from the stack.
+pub fn pinned<F>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), make()))
 }
 
 /// Lets concurrent callers that need the same thing share one piece of work.

@@ -40,7 +40,7 @@ use crate::{
     outcome::{Code, Outcome, Refusal},
     record::{Answer, Done, Record, Sealer, Stored},
     store::{Address, Put, Space, Stamp, Store, StoreError, stamp_of},
-    sync::SingleFlight,
+    sync::{SingleFlight, pinned},
     telemetry::Metrics,
     upstream::Upstream,
 };
@@ -140,7 +140,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
     pub async fn run(&self, write: &Write, request: Request<Buffered>, mut client: impl Client) {
         match self.admit(write).await {
             Ok(Admission::Claimed(claim)) => {
-                Box::pin(self.attempt(claim, write, request, client)).await
+                pinned(|| self.attempt(claim, write, request, client)).await
             }
             Ok(Admission::Answered(reply)) => client.reply(reply),
             Ok(Admission::Unclaimed(unclaimed)) => {

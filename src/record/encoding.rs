@@ -14,6 +14,8 @@ use crate::{
 };
 
 const VERSION: u8 = 1;
+/// All but the payload of a value, unless its path is long.
+const USUAL_SIZE: usize = 256;
 
 const RUNNING: u8 = b'r';
 const UNKNOWN: u8 = b'u';
@@ -39,9 +41,14 @@ pub trait Stored: Sized {
     fn write(&self, out: &mut Vec<u8>);
     fn read(input: &mut Bytes) -> Result<Self, Unreadable>;
 
+    /// Enough room for it, as a rule.
+    fn size_hint(&self) -> usize {
+        USUAL_SIZE
+    }
+
     /// `revision` is random, so that no two writes to one address share a stamp.
     fn encode(&self, revision: [u8; 8]) -> (Stamp, Bytes) {
-        let mut out = Vec::with_capacity(256);
+        let mut out = Vec::with_capacity(self.size_hint());
         out.push(VERSION);
         out.put_slice(&revision);
         self.write(&mut out);
@@ -57,6 +64,13 @@ pub trait Stored: Sized {
 }
 
 impl Stored for Record {
+    fn size_hint(&self) -> usize {
+        match &self.state {
+            State::Done(done) => USUAL_SIZE + done.payload.0.len(),
+            State::Open(_) => USUAL_SIZE,
+        }
+    }
+
     fn write(&self, out: &mut Vec<u8>) {
         out.push(match self.attempt().map(|attempt| attempt.phase) {
             Some(Phase::Running) => RUNNING,

@@ -30,6 +30,7 @@ use crate::{
     guard::{Client, Reply},
     outcome::{Code, Outcome},
     route::{Route, write_method},
+    sync::pinned,
 };
 
 enum Path {
@@ -95,8 +96,8 @@ pub fn handle(
         true => {
             let (call, answer) = Call::new(app.clone(), route.clone(), request.headers(), started);
             let work: Pin<Box<dyn Future<Output = ()> + Send>> = match route.policy.mode {
-                Mode::Observe => Box::pin(observe(call, request)),
-                _ => Box::pin(enforce(call, request)),
+                Mode::Observe => pinned(|| observe(call, request)),
+                _ => pinned(|| enforce(call, request)),
             };
             Path::Guarded(Guarded { work: Some(work), answer })
         }
