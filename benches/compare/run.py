@@ -10,6 +10,7 @@ upstream and Redis share core 1. Everything stays on loopback.
 """
 
 import argparse
+import contextlib
 import os
 import resource
 import shutil
@@ -20,7 +21,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chart import draw
-from rig import Case, Result, measure
+from rig import Case, Result, prepared, upstream
 
 HERE = Path(__file__).resolve().parent
 QUOTA = "defaults.quota.keys_per_day = 1_000_000_000\n"
@@ -50,24 +51,39 @@ GROWTH = [
     Case("first", variant="embedded", embedded=True),
     Case("first", variant="embedded, a million records", embedded=True, records=1_000_000),
 ]
-# A figure of one case in PEERS, over the same figure of another.
-RATIOS = [
+# A figure of one case, over the same figure of another.
+PEER_RATIOS = [
     ("pass-through CPU over nginx", "cpu", 2, 1),
     ("first write CPU over the plugin", "cpu", 4, 3),
     ("replay CPU over the plugin", "cpu", 8, 7),
     ("Redis CPU per first write over the plugin", "redis_cpu", 4, 3),
+    ("first write p99 over the plugin", "p99", 4, 3),
+    ("replay p99 over the plugin", "p99", 8, 7),
     ("first write CPU with the call log", "cpu", 5, 4),
     ("replay CPU with the call log", "cpu", 9, 8),
     ("embedded rate over Redis", "rate", 6, 4),
+]
+GROWTH_RATIOS = [
+    (f"CPU with {GROWTH[grown].variant}", "cpu", grown, usual)
+    for grown, usual in [(1, 0), (2, 0), (3, 0), (4, 0), (6, 5), (8, 7)]
 ]
 
 
 def run(cases: Sequence[Case], binary: Path, rounds: int, seconds: int) -> list[list[Result]]:
     """Each case's results. Rounds alternate in direction, since a shared machine drifts."""
+
+    def afresh(case: Case) -> Result:
+        with prepared(case, binary) as measure:
+            return measure(seconds)
+
     results: list[list[Result]] = [[] for _ in cases]
-    for number in range(rounds):
-        for index in range(len(cases))[:: -1 if number % 2 else 1]:
-            results[index].append(measure(cases[index], binary, seconds))
+    with upstream(), contextlib.ExitStack() as stack:
+        # Filling a store takes minutes, so those cases stay up from one round to the next.
+        lasting = enumerate(cases if cases is GROWTH else [])
+        kept = [stack.enter_context(prepared(case, binary, slot)) for slot, case in lasting]
+        for number in range(rounds):
+            for index in range(len(cases))[:: -1 if number % 2 else 1]:
+                results[index].append(kept[index](seconds) if kept else afresh(cases[index]))
     return results
 
 
@@ -87,7 +103,7 @@ def report(cases: Sequence[Case], results: Sequence[Sequence[Result]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suite", choices=["peers", "growth"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--chart", type=lambda path: Path(path).resolve())
     arguments = parser.parse_args()
@@ -106,11 +122,10 @@ def main() -> None:
         results = run(cases, root / "target/release/idemproxy", arguments.rounds, arguments.seconds)
 
     report(cases, results)
-    if cases is PEERS:
-        for name, figure, ours, theirs in RATIOS:
-            pairs = zip(results[ours], results[theirs], strict=True)
-            ratio = statistics.median(getattr(a, figure) / getattr(b, figure) for a, b in pairs)
-            print(f"{ratio:.2f}  {name}")
+    for name, figure, ours, theirs in PEER_RATIOS if cases is PEERS else GROWTH_RATIOS:
+        pairs = zip(results[ours], results[theirs], strict=True)
+        ratios = [getattr(a, figure) / getattr(b, figure) for a, b in pairs]
+        print(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})  {name}")
     if arguments.chart:
         bars = [(case, median(runs, "cpu")) for case, runs in zip(cases, results, strict=True)]
         arguments.chart.write_text(draw([bar for bar in bars if not bar[0].variant]))

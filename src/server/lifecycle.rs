@@ -29,6 +29,9 @@ use crate::{
 const DEFAULT_MAX_THREADS: usize = 4;
 /// For the spool, large bodies and name lookups.
 const MAX_BLOCKING_THREADS: usize = 16;
+/// With many more, all requests take each step together, and the proxy and Redis wait for each other
+/// in turn.
+const EVENTS_PER_TICK: usize = 32;
 /// How long answers get to reach their clients once everything is stored.
 const LAST_ANSWERS: Duration = Duration::from_millis(500);
 /// By then busy clients have been told to leave by an answer, which loses no race with a request.
@@ -75,6 +78,7 @@ pub fn run(config: Config, sources: Sources) -> Result<(), BoxError> {
         _ => runtime::Builder::new_multi_thread(),
     };
     let runtime = (builder.worker_threads(threads).enable_all())
+        .max_io_events_per_tick(EVENTS_PER_TICK)
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .build()?;
     let served = runtime.block_on(serve(config, sources));
