@@ -24,6 +24,8 @@ const END: u8 = 0xff;
 /// Sorting moves an object's bytes. Reducing large ones to a digest keeps each byte from being
 /// moved again at every level above it.
 const INLINE_OBJECT: usize = 256;
+/// Names that share more bytes than this are compared whole.
+const MAX_SHARED: usize = 64;
 const LARGE_BODY: usize = 1 << 20;
 
 /// `None` if `body` is not well-formed JSON.
@@ -61,7 +63,7 @@ struct Parser<'a> {
 /// Where a member lies in `out`. `max_body` is capped so that these offsets fit.
 #[derive(Clone, Copy)]
 struct Member {
-    /// The start of the name, which decides most comparisons.
+    /// Eight bytes of the name, which decide most comparisons.
     prefix: u64,
     start: u32,
     /// Equal to `start` if the member is ignored.
@@ -168,11 +170,7 @@ impl Parser<'_> {
     /// Replaces the members that were written from `start` on with the object they make.
     fn sort_members(&mut self, start: usize, first_member: usize) {
         let (out, members) = (&mut self.out, &mut self.members[first_member..]);
-        let order = |a: &Member, b: &Member| {
-            (a.prefix.cmp(&b.prefix)).then_with(|| a.name(out).cmp(b.name(out)))
-        };
-        members.sort_unstable_by(order);
-        self.ambiguous |= members.windows(2).any(|m| order(&m[0], &m[1]).is_eq());
+        self.ambiguous |= sort_by_name(members, out, 0);
 
         let kept = members.iter().map(|member| member.start as usize..member.end as usize);
         if kept.clone().map(|range| range.len()).sum::<usize>() > INLINE_OBJECT {
@@ -328,6 +326,25 @@ impl Parser<'_> {
     }
 }
 
+/// Sorts members whose names agree in their first `shared` bytes, and says whether one is repeated.
+fn sort_by_name(members: &mut [Member], out: &[u8], shared: usize) -> bool {
+    members.sort_unstable_by_key(|member| member.prefix);
+    let (shared, mut has_repeat) = (shared + 8, false);
+    for tied in members.chunk_by_mut(|a, b| a.prefix == b.prefix).filter(|tied| tied.len() > 1) {
+        if tied.len() > 4 && shared <= MAX_SHARED {
+            for member in &mut *tied {
+                let rest = member.name(out).get(shared..).unwrap_or_default();
+                member.prefix = prefix(rest, rest.len());
+            }
+            has_repeat |= sort_by_name(tied, out, shared);
+        } else {
+            tied.sort_unstable_by_key(|member| member.name(out));
+            has_repeat |= tied.windows(2).any(|pair| pair[0].name(out) == pair[1].name(out));
+        }
+    }
+    has_repeat
+}
+
 /// The first eight of the `length` bytes that `text` starts with, ordered as those bytes are.
 #[inline]
 fn prefix(text: &[u8], length: usize) -> u64 {
@@ -351,4 +368,33 @@ fn plain_length(block: [u8; 16]) -> usize {
     let special =
         block.simd_eq(each(b'"')) | block.simd_eq(each(b'\\')) | block.simd_lt(each(b' '));
     (special.to_bitmask() | 1 << 16).trailing_zeros() as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn names_sort_as_bytes_however_much_they_share(
+            shared in 0..MAX_SHARED + 16,
+            endings in vec(vec(0..3_u8, 0..12), 0..40),
+        ) {
+            let mut names: Vec<_> = endings.iter().map(|it| [&vec![b'a'; shared], &it[..]].concat()).collect();
+            let (mut out, mut members) = (Vec::new(), Vec::new());
+            for name in &names {
+                let start = out.len() as u32;
+                out.extend([b"s", &name[..], &[END]].concat());
+                members.push(Member { prefix: prefix(name, name.len()), start, end: start });
+            }
+            let has_repeat = sort_by_name(&mut members, &out, 0);
+            names.sort();
+            prop_assert!(members.iter().map(|member| member.name(&out)).eq(&names));
+            prop_assert_eq!(has_repeat, names.windows(2).any(|pair| pair[0] == pair[1]));
+        }
+    }
 }
