@@ -21,6 +21,8 @@ const RETRIED: &[&str] =
 pub struct Load {
     tickets: AtomicUsize,
     is_over: AtomicBool,
+    /// The test has failed with a fault still in place, so keys may never settle.
+    is_abandoned: AtomicBool,
 }
 
 pub struct Tally {
@@ -36,7 +38,7 @@ pub struct Tally {
 pub fn under_load(proxies: &[Proxy], sink: &Sink, faults: impl FnOnce(&Load)) -> Tally {
     let load = Load::default();
     let mut seen = thread::scope(|scope| {
-        let clients = scope.spawn(|| at_once(CLIENTS, |_| load.write(Client::new(proxies))));
+        let clients = scope.spawn(|| at_once(CLIENTS, |_| Client::new(proxies, &load).write()));
         let ending = Ending(&load);
         faults(&load);
         drop(ending);
@@ -46,9 +48,9 @@ pub fn under_load(proxies: &[Proxy], sink: &Sink, faults: impl FnOnce(&Load)) ->
 
     let keys: Vec<_> = seen.chunk_by(|a, b| a.0 == b.0).collect();
     let verdicts = at_once(CLIENTS, |first| {
-        let mut client = Client::new(proxies);
+        let mut client = Client::new(proxies, &load);
         let judge = |seen: &&[Seen]| {
-            let last = client.settle(seen[0].0);
+            let last = client.settle(seen[0].0).unwrap();
             let is_replayed = |body: &Vec<u8>| last.is_replay() && last.body == *body;
             let is_lost = !seen.iter().flat_map(|(_, body)| body).all(is_replayed);
             (is_lost, last.error().is_some())
@@ -82,16 +84,6 @@ impl Load {
     pub fn keys(&self) -> usize {
         key_of(self.tickets.load(Relaxed))
     }
-
-    fn write(&self, mut client: Client) -> Vec<Seen> {
-        let mut seen = Vec::new();
-        while !self.is_over.load(Relaxed) {
-            let key = key_of(self.tickets.fetch_add(1, Relaxed));
-            let answer = client.settle(key);
-            seen.push((key, answer.error().is_none().then_some(answer.body)));
-        }
-        seen
-    }
 }
 
 /// Every fourth key goes to two clients, who race for it.
@@ -105,27 +97,39 @@ struct Ending<'a>(&'a Load);
 impl Drop for Ending<'_> {
     fn drop(&mut self) {
         self.0.is_over.store(true, Relaxed);
+        self.0.is_abandoned.store(thread::panicking(), Relaxed);
     }
 }
 
 /// Keeps a connection to each proxy, and uses them in turn.
-struct Client {
+struct Client<'a> {
+    load: &'a Load,
     connections: Vec<(u16, Option<BufReader<TcpStream>>)>,
 }
 
-impl Client {
-    fn new(proxies: &[Proxy]) -> Self {
-        Self { connections: proxies.iter().map(|proxy| (proxy.port, None)).collect() }
+impl<'a> Client<'a> {
+    fn new(proxies: &[Proxy], load: &'a Load) -> Self {
+        Self { load, connections: proxies.iter().map(|proxy| (proxy.port, None)).collect() }
+    }
+
+    fn write(mut self) -> Vec<Seen> {
+        let mut seen = Vec::new();
+        while !self.load.is_over.load(Relaxed) {
+            let key = key_of(self.load.tickets.fetch_add(1, Relaxed));
+            let Some(answer) = self.settle(key) else { break };
+            seen.push((key, answer.error().is_none().then_some(answer.body)));
+        }
+        seen
     }
 
     /// Retries until it has the upstream's answer, or `outcome_unknown`.
-    fn settle(&mut self, key: usize) -> Answer {
+    fn settle(&mut self, key: usize) -> Option<Answer> {
         let deadline = Instant::now() + PATIENCE;
         let (mut timeout, mut pause) = (FIRST_TIMEOUT, Duration::from_millis(1));
-        loop {
+        while !self.load.is_abandoned.load(Relaxed) {
             let result = self.send(key, timeout);
             match result.as_ref().map(|answer| (answer.status, answer.error())) {
-                Ok((201, None) | (_, Some("outcome_unknown"))) => return result.unwrap(),
+                Ok((201, None) | (_, Some("outcome_unknown"))) => return result.ok(),
                 Ok((_, code)) => assert!(RETRIED.contains(&code.unwrap_or("")), "{result:?}"),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => timeout *= 2,
                 Err(_) => {}
@@ -134,6 +138,7 @@ impl Client {
             thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_millis(100));
         }
+        None
     }
 
     fn send(&mut self, key: usize, timeout: Duration) -> io::Result<Answer> {

@@ -5,7 +5,7 @@ use std::{net::TcpStream, ops::Deref, process::Command};
 use redis::{Connection, FromRedisValue, InfoDict, RedisResult};
 use tempfile::TempDir;
 
-use super::{PATIENCE, Process, free_port, until};
+use super::{PATIENCE, Process, free_port, until, until_some};
 
 pub struct Redis {
     pub port: u16,
@@ -63,8 +63,11 @@ impl Redis {
     }
 
     /// A field of `INFO`, or nothing.
+    #[track_caller]
     pub fn info(&self, field: &str) -> String {
-        self.run::<InfoDict>(&["INFO", "all"]).get(field).unwrap_or_default()
+        // A sentinel hangs up on a server's clients whenever it changes that server's role.
+        let ask = || self.try_run::<InfoDict>(&["INFO", "all"]).ok();
+        until_some("a reply to INFO", ask).get(field).unwrap_or_default()
     }
 
     pub fn set(&self, setting: &str, value: &str) {
