@@ -24,7 +24,7 @@ use hyper_util::{
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -40,6 +40,8 @@ const STREAM_WINDOW: u32 = 128 << 10;
 const CONNECTION_WINDOW: u32 = 1 << 20;
 /// Out of file descriptors, connections wait in the backlog while others finish.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// A connection this new has its first request on the way, and closing it would lose that.
+const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
 /// As hyper wants it. Every failure is an answer of its own.
 pub type Handled = Result<Response<Body>, Infallible>;
@@ -161,7 +163,7 @@ impl<H: Handler> Listener<H> {
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         peer: Peer,
     ) {
-        let has_spoken = AtomicBool::new(false);
+        let (opened, has_spoken) = (Instant::now(), AtomicBool::new(false));
         let stop = self.generation.load().child_token();
         let service = service_fn(|request: Request<_>| {
             has_spoken.store(true, Relaxed);
@@ -184,9 +186,55 @@ impl<H: Handler> Listener<H> {
             _ = &mut connection => {}
             () = is_silent => {}
             () = stop.cancelled() => {
+                if !has_spoken.load(Relaxed)
+                    && timeout_at(opened + FIRST_REQUEST_GRACE, &mut connection).await.is_ok()
+                {
+                    return;
+                }
                 connection.as_mut().graceful_shutdown();
                 _ = connection.await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::StatusCode;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+    use super::*;
+
+    struct Accepting;
+
+    impl Handler for Accepting {
+        fn handle(&self, _: &Peer, _: Request<Incoming>) -> impl Future<Output = Handled> + use<> {
+            async { Ok(crate::body::bare(StatusCode::CREATED)) }
+        }
+    }
+
+    /// What a client hears that connects, is shed `age` later, and sends its first request just then.
+    async fn answer_when_shed_at(age: Duration) -> String {
+        let address = SocketAddr::from(([127, 0, 0, 1], 0));
+        let (socket, patience) = (bind(address).unwrap(), Duration::from_secs(3600));
+        let listener = Listener::start(socket, Accepting, None, patience, TaskTracker::new());
+        let (mut client, server) = duplex(4096);
+        tokio::spawn(listener.clone().serve(server, Peer::new(address, false)));
+        sleep(age).await;
+        listener.shed();
+        sleep(Duration::from_millis(1)).await;
+
+        _ = client.write_all(b"POST / HTTP/1.1\r\nHost: a\r\n\r\n").await;
+        let mut answer = String::new();
+        let closed = timeout(patience / 2, client.read_to_string(&mut answer)).await;
+        closed.expect("a shed connection to be closed").unwrap();
+        answer
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn shedding_spares_the_first_request_of_a_new_connection_only() {
+        let answer = answer_when_shed_at(Duration::from_millis(1)).await;
+        assert!(answer.starts_with("HTTP/1.1 201"), "{answer:?}");
+        assert_eq!(answer_when_shed_at(FIRST_REQUEST_GRACE).await, "");
     }
 }
