@@ -55,12 +55,18 @@ impl Directory {
         }
         let question = question.finish();
 
-        if let Some((asked, name)) = lock(&self.known).get(&question)
-            && asked.elapsed() < lookup.cache.0
-        {
-            return Ok(name.clone());
+        let remembered = || {
+            let (asked, name) = lock(&self.known).get(&question)?.clone();
+            (asked.elapsed() < lookup.cache.0).then_some(name)
+        };
+        if let Some(name) = remembered() {
+            return Ok(name);
         }
         let ask = async {
+            // Another thread's lookup may have ended since.
+            if let Some(name) = remembered() {
+                return Ok(name);
+            }
             let name = self.ask(lookup, headers).await?;
             lock(&self.known).insert(question, (Instant::now(), name.clone()));
             Ok(name)
