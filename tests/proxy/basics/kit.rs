@@ -11,20 +11,6 @@ use flate2::{Compression, write::GzEncoder, write::ZlibEncoder};
 pub use self::Retry::*;
 use crate::support::*;
 
-impl Scene {
-    /// Starts a proxy whose store limits are too wide for a busy machine to trip them.
-    pub(super) fn patient(&self, config: &str) -> Proxy {
-        self.proxy(&patiently(config))
-    }
-}
-
-/// Adds wide store limits, except for those that `config` sets itself.
-pub fn patiently(config: &str) -> String {
-    let limits = [("store.timeout", "30s"), ("store.lease", "10m")];
-    let unset = limits.iter().filter(|(name, _)| !config.contains(name));
-    unset.map(|(name, value)| format!("{name} = '{value}'\n")).collect::<String>() + config
-}
-
 /// What became of the second of two requests with one key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Retry {

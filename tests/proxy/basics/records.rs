@@ -41,10 +41,10 @@ on_both_stores! {
     }
 
     fn a_running_record_outlives_its_lease_and_its_ttl(scene) {
-        let proxy = scene.patient("store.lease = '5s'\ndefaults.ttl = '100ms'");
+        let proxy = scene.patient("store.lease = '10s'\ndefaults.ttl = '100ms'\nupstream.timeout = '5m'");
         scene.upstream.hold();
         let sending = scene.in_flight(proxy.post("k"));
-        outlast("6s");
+        outlast("11s");
         proxy.post("k").send().assert_error(409, "in_progress");
         scene.upstream.release();
         sending.join().unwrap().unwrap().assert_fresh(201);
@@ -82,6 +82,7 @@ on_both_stores! {
         scene.upstream.hold();
         let passing = ["upstream_unreachable", "upstream_timeout", "in_progress"];
         proxy.post("k").past(&passing).assert_error(502, "outcome_unknown");
+        until("the write to arrive", || !scene.upstream.writes().is_empty());
         scene.assert_runs(1);
     }
 

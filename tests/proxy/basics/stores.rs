@@ -53,7 +53,6 @@ fn during_outage<T>(scene: &Scene, work: impl FnOnce() -> T) -> T {
 
 /// Short enough to wait out, long enough for a healthy store on a busy machine.
 const TIMEOUT: &str = "store.timeout = '4s'\n";
-const PASSING: &[&str] = &["store_unavailable", "in_progress"];
 
 on_both_stores! {
     fn a_record_holds_no_credential_key_or_request_body(scene) {
@@ -83,7 +82,7 @@ on_both_stores! {
             scene.assert_runs(0);
             proxy.keyless().send().assert_fresh(201);
         });
-        proxy.post("k").past(PASSING).assert_fresh(201);
+        proxy.post("k").past(OUTAGE).assert_fresh(201);
     }
 
     fn a_route_may_choose_to_forward_while_the_store_is_down(scene) {
@@ -100,7 +99,7 @@ on_both_stores! {
             scene.upstream.release();
             sending.join().unwrap().unwrap().assert_fresh(201)
         });
-        proxy.post("k").past(PASSING).assert_replays(&first);
+        proxy.post("k").past(OUTAGE).assert_replays(&first);
         scene.assert_runs(1);
     }
 }
@@ -142,7 +141,7 @@ fn the_proxy_starts_and_is_ready_while_redis_is_down() {
         until("readiness", || proxy.admin("GET /ready").send().status == 200);
         proxy
     });
-    proxy.post("k").past(PASSING).assert_fresh(201);
+    proxy.post("k").past(OUTAGE).assert_fresh(201);
 }
 
 #[test]

@@ -21,8 +21,6 @@ use crate::support::*;
 
 /// For tests that are not about `store.timeout`, which a busy machine could otherwise trip.
 const PATIENT: &str = "store.timeout = '50s'\n";
-/// What a client is told until the store is back, and has been rid of claims that were in doubt.
-const OUTAGE: &[&str] = &["store_unavailable", "in_progress"];
 
 /// Held by each test that keeps every core busy, so that they do not starve one another.
 fn heavy() -> MutexGuard<'static, ()> {

@@ -16,7 +16,7 @@ fn a_lease_that_lapses_in_an_outage_does_not_let_a_running_write_be_resent() {
     let redis = scene.redis.as_ref().unwrap();
     let config =
         "store.lease = '2s'\ndefaults.recovery = { on_unknown = 'resend', resend_after = '0s' }";
-    let (owner, other) = (scene.proxy(config), scene.proxy(config));
+    let (owner, other) = (scene.patient(config), scene.patient(config));
     scene.upstream.hold();
     let first = scene.in_flight(owner.post("k"));
     redis.kill();
@@ -58,7 +58,7 @@ fn an_upload_that_is_refused_unread_is_released_and_not_held() {
 #[test]
 fn an_answer_that_is_cut_off_does_not_look_whole_over_http_1_0() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("");
+    let proxy = scene.patient("");
     scene.upstream.on(|_| {
         Reply::raw("HTTP/1.1 201 Created\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nhello\r\n")
     });
@@ -123,5 +123,5 @@ fn a_redis_that_is_slower_to_greet_than_the_timeout_is_reached_under_load() {
         }
     });
     let proxy = scene.proxy("store.timeout = '400ms'");
-    at_once(16, |key| proxy.post(key).past(super::OUTAGE).assert_fresh(201));
+    at_once(16, |key| proxy.post(key).past(OUTAGE).assert_fresh(201));
 }

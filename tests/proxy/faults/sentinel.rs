@@ -11,7 +11,11 @@ fn watch(primary: &Redis) -> Redis {
          sentinel failover-timeout main 3000",
         primary.port
     );
-    Redis::sentinel(&config, &[])
+    let sentinel = Redis::sentinel(&config, &[]);
+    // After a stall of 2 s it would sit out 30 s, and then find the replica too stale to promote.
+    // Redis 6.2 lacks this setting.
+    _ = sentinel.try_run::<()>(&["SENTINEL", "DEBUG", "TILT-TRIGGER", "600000"]);
+    sentinel
 }
 
 fn through(sentinels: &[Redis]) -> String {

@@ -18,7 +18,7 @@ fn printed(output: Output) -> (i32, String) {
 #[test]
 fn two_commands_lead_from_an_alert_to_a_resolution() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("admin.token = 's3cret'\nstore.namespace = '${LISTEN}'");
+    let proxy = scene.patient("admin.token = 's3cret'\nstore.namespace = '${LISTEN}'");
     proxy.post("fine").send();
     let id = make_unknown(&scene, proxy.post("held"));
     let records = |words: &[&str]| {
@@ -56,7 +56,7 @@ fn two_commands_lead_from_an_alert_to_a_resolution() {
 #[test]
 fn a_command_says_why_the_admin_port_did_not_serve_it() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("admin.token = 's3cret'");
+    let proxy = scene.patient("admin.token = 's3cret'");
     let (code, text) = printed(proxy.cli(&["drain"]));
     assert!(code == 1 && text.contains("401") && text.contains("admin.token"), "{text}");
     assert_eq!(printed(proxy.cli(&["drain", "--token", "s3cret"])), (0, "drained\n".into()));
@@ -137,7 +137,7 @@ fn the_binary_describes_itself() {
 #[test]
 fn a_resolution_takes_its_body_from_a_file_and_its_token_from_the_environment() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("admin.token = 's3cret'");
+    let proxy = scene.patient("admin.token = 's3cret'");
     let id = make_unknown(&scene, proxy.post("held"));
     let mut command = idemproxy();
     command.args(["records", "resolve", &id, "--status", "200", "--body-file"]);

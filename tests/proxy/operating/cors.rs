@@ -9,7 +9,7 @@ const CONFIG: &str = "server.cors_origins = ['https://shop.test']\n\
 #[test]
 fn a_listed_page_can_read_the_proxys_answers() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy(CONFIG);
+    let proxy = scene.patient(CONFIG);
     let write = proxy.keyless().header("Order-Key", "k");
     write.send();
     for request in [proxy.keyless(), write] {
@@ -33,7 +33,7 @@ fn a_listed_page_can_read_the_proxys_answers() {
 #[test]
 fn the_upstreams_own_cors_headers_are_extended() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy(CONFIG);
+    let proxy = scene.patient(CONFIG);
     scene.upstream.on(|_| {
         let reply = Reply::bytes(204, "").header("Access-Control-Allow-Headers", "content-type");
         reply.header("Access-Control-Expose-Headers", "ETag")
@@ -52,7 +52,7 @@ fn the_upstreams_own_cors_headers_are_extended() {
 #[test]
 fn a_wildcard_never_allows_credentials() {
     let scene = Scene::embedded();
-    let answer = scene.proxy(&CONFIG.replace(PAGE, "*")).keyless().header("Origin", PAGE).send();
+    let answer = scene.patient(&CONFIG.replace(PAGE, "*")).keyless().header("Origin", PAGE).send();
     let headers = ["Origin", "Credentials"]
         .map(|name| answer.header(&format!("Access-Control-Allow-{name}")));
     assert_eq!(headers, [Some("*"), None]);
@@ -61,7 +61,7 @@ fn a_wildcard_never_allows_credentials() {
 #[test]
 fn a_page_can_read_the_refusal_of_a_caller_lookup() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy(&format!("{CONFIG}\ncaller.lookup = {{ get = '/me' }}"));
+    let proxy = scene.patient(&format!("{CONFIG}\ncaller.lookup = {{ get = '/me' }}"));
     scene.upstream.on(|_| Reply::bytes(401, "expired"));
     let answer = proxy.keyless().header("Order-Key", "k").header("Origin", PAGE).send();
     assert_eq!((answer.status, answer.header("Access-Control-Allow-Origin")), (401, Some(PAGE)));

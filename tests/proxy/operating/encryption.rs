@@ -8,7 +8,8 @@ const IBAN: &str = "DE89370400440532013000";
 fn with_keys(scene: &Scene, letters: &str) -> Proxy {
     let keys: Vec<_> =
         letters.chars().map(|it| format!("{}A=", it.to_string().repeat(42))).collect();
-    scene.proxy(&format!("store.encryption_keys = {keys:?}\ndefaults.recovery.checkpoints = true"))
+    scene
+        .patient(&format!("store.encryption_keys = {keys:?}\ndefaults.recovery.checkpoints = true"))
 }
 
 on_both_stores! {

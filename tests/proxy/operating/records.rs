@@ -16,7 +16,7 @@ fn ids(records: &[Value]) -> Vec<&str> {
 
 on_both_stores! {
     fn a_held_record_is_found_shown_and_released(scene) {
-        let proxy = scene.proxy("");
+        let proxy = scene.patient("");
         proxy.post("fine").send();
         let id = make_unknown(scene, proxy.post("a key&more").to("PUT /Orders/7/?secret=1"));
         assert_eq!(ids(&proxy.records("state=unknown")), [&id]);
@@ -32,7 +32,7 @@ on_both_stores! {
     }
 
     fn only_an_unknown_record_is_resolved(scene) {
-        let proxy = scene.proxy("");
+        let proxy = scene.patient("");
         let id = make_unknown(scene, proxy.post("k"));
         let resolve = |answer: Value| proxy.admin(&format!("PUT /records/{id}/response")).json(answer).send().status;
         for wrong in [json!({}), json!({"status": 99}), json!({"status": 200, "body": {}}), json!({"status": 200, "headers": {"a": "b\r\nc: d"}})] {
@@ -47,7 +47,7 @@ on_both_stores! {
     }
 
     fn a_running_write_and_its_reference_cannot_be_touched(scene) {
-        let proxy = scene.proxy(UNIQUE);
+        let proxy = scene.patient(UNIQUE);
         scene.upstream.hold();
         let first = scene.in_flight(proxy.post("k"));
         let running = &proxy.records("state=running")[0];
@@ -60,7 +60,7 @@ on_both_stores! {
     }
 
     fn resolving_decides_the_reference_and_releasing_frees_it(scene) {
-        let proxy = scene.proxy(UNIQUE);
+        let proxy = scene.patient(UNIQUE);
         let id = make_unknown(scene, proxy.post("first"));
         let answer = json!({"status": 201, "body": r#"{"id": "by hand"}"#});
         assert_eq!(proxy.admin(&format!("PUT /records/{id}/response")).json(answer).send().status, 204);
@@ -72,7 +72,8 @@ on_both_stores! {
     }
 
     fn a_released_record_gives_back_its_quota_and_reference(scene) {
-        let proxy = scene.proxy(&UNIQUE.replace("key.required", "quota.keys_per_day = 1, key.required"));
+        stay_clear_of_midnight();
+        let proxy = scene.patient(&UNIQUE.replace("key.required", "quota.keys_per_day = 1, key.required"));
         let id = make_unknown(scene, proxy.post("first"));
         proxy.post("second").json("{}").send().assert_error(429, "quota_exceeded");
         assert_eq!(proxy.admin(&format!("DELETE /records/{id}")).send().status, 204);
@@ -80,7 +81,7 @@ on_both_stores! {
     }
 
     fn records_come_in_pages(scene) {
-        let proxy = scene.proxy("store.timeout = '30s'");
+        let proxy = scene.patient("");
         at_once(10, |thread| (0..45).for_each(|key| _ = proxy.post(format!("{thread}-{key}")).send().assert_fresh(201)));
         assert!(proxy.admin("GET /records").send().json()["next"].is_string());
         assert_eq!(ids(&proxy.records("")).into_iter().collect::<BTreeSet<_>>().len(), 450);
@@ -93,7 +94,7 @@ on_both_stores! {
 #[test]
 fn records_and_drain_need_the_token() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("admin.token = \"s3cret\\n\"");
+    let proxy = scene.patient("admin.token = \"s3cret\\n\"");
     for line in ["GET /records", "GET //records/", "DELETE /records/00", "POST /drain"] {
         for request in [proxy.admin(line), proxy.admin(line).bearer("s3cre")] {
             assert_eq!(request.send().status, 401, "{line}");
@@ -111,7 +112,7 @@ fn records_and_drain_need_the_token() {
 #[test]
 fn without_a_token_they_are_served_only_to_programs_on_loopback() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("");
+    let proxy = scene.patient("");
     assert_eq!(proxy.admin("POST /drain").header("Origin", "https://page.test").send().status, 401);
     proxy.kill();
 

@@ -11,7 +11,7 @@ use crate::support::*;
 
 fn reload(proxy: &Proxy, config: &str, expected: &str) {
     let before = proxy.log().matches(expected).count();
-    std::fs::write(&proxy.file, config).unwrap();
+    std::fs::write(&proxy.file, patiently(config)).unwrap();
     proxy.signal("HUP");
     until(expected, || proxy.log().matches(expected).count() > before);
 }
@@ -31,7 +31,7 @@ fn is_trusted_by(proxy: &Proxy, pki: &Pki) -> bool {
 #[test]
 fn sighup_takes_new_routes_and_keeps_them_past_a_bad_file() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("");
+    let proxy = scene.patient("");
     scene.upstream.hold();
     let first = scene.in_flight(proxy.post("k"));
     reload(&proxy, "[[route]]\nmatch = 'POST /orders'\nkey.required = true", "reloaded the routes");
@@ -40,7 +40,7 @@ fn sighup_takes_new_routes_and_keeps_them_past_a_bad_file() {
     proxy.post("k").send().assert_replays(&first);
     assert!(!proxy.log().contains("WARN"));
 
-    reload(&proxy, "\n[defaults]\nttl = 'soon'", ".toml:3: defaults.ttl");
+    reload(&proxy, "\n[defaults]\nttl = 'soon'", ".toml:5: defaults.ttl");
     proxy.keyless().send().assert_error(400, "key_required");
     until("the metric to show it", || proxy.metric("idemproxy_reload_success") == 0.0);
     reload(&proxy, "", "reloaded the routes");
@@ -50,7 +50,7 @@ fn sighup_takes_new_routes_and_keeps_them_past_a_bad_file() {
 #[test]
 fn a_reload_warns_of_what_it_changes_and_of_what_it_cannot() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("");
+    let proxy = scene.patient("");
     for config in
         ["defaults.caller.headers = ['X-User']", "[[route]]\nmatch = 'POST /a'\ndedupe_by = ['b']"]
     {
@@ -63,7 +63,7 @@ fn a_reload_warns_of_what_it_changes_and_of_what_it_cannot() {
 fn a_certificate_is_picked_up_when_its_files_change() {
     let (scene, old, new) = (Scene::embedded(), Pki::new(), Pki::new());
     old.write(&scene);
-    let proxy = scene.proxy("server.tls = { cert = 'tls.crt', key = 'tls.key' }");
+    let proxy = scene.patient("server.tls = { cert = 'tls.crt', key = 'tls.key' }");
     scene.file("tls.crt", &new.cert);
     proxy.logs("keeping the old one");
     assert!(is_trusted_by(&proxy, &old));
@@ -79,7 +79,7 @@ fn a_certificate_is_picked_up_when_its_files_change() {
 fn a_new_certificate_does_not_hide_a_bad_file() {
     let scene = Scene::embedded();
     Pki::new().write(&scene);
-    let proxy = scene.proxy("server.tls = { cert = 'tls.crt', key = 'tls.key' }");
+    let proxy = scene.patient("server.tls = { cert = 'tls.crt', key = 'tls.key' }");
     reload(&proxy, "nonsense", "the reload failed");
     until("the metric to show it", || proxy.metric("idemproxy_reload_success") == 0.0);
     Pki::new().write(&scene);

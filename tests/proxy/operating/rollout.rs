@@ -2,6 +2,8 @@
 
 use std::{
     collections::BTreeSet,
+    io::Read,
+    net::TcpStream,
     sync::{
         Arc, Mutex, RwLock,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
@@ -17,7 +19,7 @@ use crate::support::*;
 #[test]
 fn a_drain_waits_for_the_writes_at_its_call_and_keeps_serving() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("");
+    let proxy = scene.patient("");
     let (earlier_gate, later_gate) = (Arc::new(RwLock::new(())), Arc::new(RwLock::new(())));
     let (earlier_shut, later_shut) = (earlier_gate.write().unwrap(), later_gate.write().unwrap());
     let gates = [earlier_gate.clone(), later_gate.clone()];
@@ -45,7 +47,7 @@ fn a_drain_waits_for_the_writes_at_its_call_and_keeps_serving() {
 #[test]
 fn a_drain_that_outlasts_its_timeout_says_so() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("server.drain_timeout = '50ms'");
+    let proxy = scene.patient("server.drain_timeout = '50ms'");
     scene.upstream.hold();
     scene.in_flight(proxy.post("k"));
     assert_eq!(proxy.admin("POST /drain").send().status, 503);
@@ -54,13 +56,20 @@ fn a_drain_that_outlasts_its_timeout_says_so() {
 #[tokio::test]
 async fn a_drain_sends_http2_clients_away_after_their_request() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("");
+    let proxy = scene.patient("server.header_timeout = '1h'");
+    // Idle connections are closed once, whatever they speak. Past that, only a request closes one.
+    let mut idle = TcpStream::connect(("127.0.0.1", proxy.port)).unwrap();
+    // An answer on a later connection shows that it has been accepted.
+    proxy.request("GET /orders").send();
+    proxy.admin("POST /drain").send();
+    idle.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+
     let socket =
         TokioIo::new(tokio::net::TcpStream::connect(("127.0.0.1", proxy.port)).await.unwrap());
     let (mut sender, connection) =
         hyper::client::conn::http2::handshake(TokioExecutor::new(), socket).await.unwrap();
     let connection = tokio::spawn(connection);
-    proxy.admin("POST /drain").send();
     let request = http::Request::post("http://api.test/orders").body(String::new()).unwrap();
     assert_eq!(sender.send_request(request).await.unwrap().status(), 201);
     assert!(tokio::time::timeout(PATIENCE, connection).await.is_ok());
@@ -81,7 +90,7 @@ impl Pod {
             thread::sleep(Duration::from_millis(20));
             Reply::bytes(201, call.header("Idempotency-Key").unwrap())
         });
-        let sidecar = app.proxy("store.timeout = '30s'");
+        let sidecar = app.patient("");
         until("readiness", || sidecar.admin("GET /ready").send().status == 200);
         Self { app, sidecar }
     }

@@ -11,8 +11,8 @@ use crate::support::*;
 #[test]
 fn the_call_log_ties_a_replay_to_its_original_and_keeps_secrets() {
     let scene = Scene::embedded();
-    let proxy =
-        scene.proxy("log.format = 'json'\n[[route]]\nmatch = 'POST /orders'\nkey.required = true");
+    let proxy = scene
+        .patient("log.format = 'json'\n[[route]]\nmatch = 'POST /orders'\nkey.required = true");
     let trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
     let request = proxy.post("the-key").bearer("hunter2").json(r#"{"card": "4242424242"}"#);
     let request = request.header("traceparent", trace).header("X-Request-Id", "r\" 1");
@@ -44,7 +44,7 @@ fn the_call_log_ties_a_replay_to_its_original_and_keeps_secrets() {
 #[test]
 fn the_text_log_quotes_what_clients_chose_and_can_be_turned_off() {
     let scene = Scene::embedded();
-    let (loud, quiet) = (scene.proxy(""), scene.proxy("log.calls = false"));
+    let (loud, quiet) = (scene.patient(""), scene.patient("log.calls = false"));
     loud.post("k").header("X-Request-Id", "x\" outcome=forged").send();
     loud.logs(r#"call outcome=stored route="default" status=201 record="#);
     loud.logs(r#"request_id="x\" outcome=forged""#);
@@ -56,7 +56,7 @@ fn the_text_log_quotes_what_clients_chose_and_can_be_turned_off() {
 #[test]
 fn a_request_id_that_is_the_key_and_the_query_of_a_lookup_stay_out_of_the_log() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy(
+    let proxy = scene.patient(
         "defaults.key.headers = ['X-Request-Id']\n\
          [[route]]\nmatch = 'POST /asked'\ncaller.lookup = { get = '/me?api_key=hunter2' }",
     );
@@ -71,7 +71,7 @@ fn a_request_id_that_is_the_key_and_the_query_of_a_lookup_stay_out_of_the_log() 
 #[test]
 fn only_a_refusal_that_names_a_record_counts_as_held() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy("");
+    let proxy = scene.patient("");
     scene.upstream.on(|_| Reply::hang_up());
     proxy.request("GET /orders").send().assert_error(502, "outcome_unknown");
     assert_eq!(proxy.metric("idemproxy_writes_held_total"), 0.0);
@@ -97,7 +97,7 @@ fn a_log_that_nobody_reads_stalls_no_request() {
 on_both_stores! {
     fn metrics_follow_the_life_of_records(scene) {
         let config = "[[route]]\nmatch = 'POST /{any}'\nrecovery = { on_unknown = 'resend', resend_after = '0s' }";
-        let proxy = scene.proxy(config);
+        let proxy = scene.patient(config);
         make_unknown(scene, proxy.post("k").to("POST /a"));
         scene.upstream.hold();
         let resend = scene.in_flight(proxy.post("k").to("POST /a"));
@@ -128,7 +128,7 @@ on_both_stores! {
 #[ignore = "needs redis-server; tests/run installs it"]
 fn metrics_show_an_answer_that_waits_for_the_store() {
     let scene = Scene::redis();
-    let (proxy, redis) = (scene.proxy(""), scene.redis.as_ref().unwrap());
+    let (proxy, redis) = (scene.patient(""), scene.redis.as_ref().unwrap());
     scene.upstream.hold();
     let first = scene.in_flight(proxy.post("k"));
     redis.kill();

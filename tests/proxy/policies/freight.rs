@@ -1,6 +1,6 @@
 //! `examples/freight.toml` at work.
 
-use super::{helpers::*, quotas::stay_clear_of_midnight};
+use super::helpers::*;
 
 const FILE: &str = include_str!("../../../examples/freight.toml");
 

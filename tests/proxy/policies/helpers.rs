@@ -1,9 +1,6 @@
 //! What the scenarios of this folder share, on top of the harness.
 
-use std::{
-    sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::sync::Arc;
 
 pub use serde_json::{Value, json};
 
@@ -12,7 +9,6 @@ pub use crate::support::*;
 pub const FORM: &str = "application/x-www-form-urlencoded";
 pub const ATTEMPT: &str = "X-Idempotency-Attempt";
 pub const RESUMED: &str = "X-Idempotency-Resumed";
-const DAY: u64 = 86_400;
 
 /// Starts a proxy with this file, and with a store that a busy machine cannot time out.
 pub fn start(scene: &Scene, file: &str) -> Proxy {
@@ -104,12 +100,4 @@ pub fn until_in_flight(proxy: &Proxy, count: usize) {
 pub fn checkpoint(admin_port: u16, method: &str, call: &Call) -> Request {
     let request = Request::new(admin_port, &format!("{method} /checkpoint"));
     request.header(ATTEMPT, call.header(ATTEMPT).unwrap())
-}
-
-pub fn unix_time() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
-}
-
-pub fn seconds_to_midnight() -> u64 {
-    DAY - unix_time() % DAY
 }

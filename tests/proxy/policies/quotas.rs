@@ -2,11 +2,6 @@
 
 use super::helpers::*;
 
-/// A tally that started afresh in the middle of a scenario would fail it.
-pub fn stay_clear_of_midnight() {
-    until("a new day", || seconds_to_midnight() > 50);
-}
-
 fn limited(scene: &Scene, policy: &str) -> Proxy {
     stay_clear_of_midnight();
     guard(scene, policy)

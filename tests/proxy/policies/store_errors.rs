@@ -11,6 +11,15 @@ pub fn without_a_store() -> Scene {
     scene
 }
 
+/// Each try has a new key, since one that was forwarded while its claim was in doubt stays held.
+fn until_guarded(proxy: &Proxy) {
+    until("a replay", || {
+        let write = proxy.post(rand::random::<u64>());
+        write.send();
+        write.send().is_replay()
+    });
+}
+
 #[test]
 fn only_a_route_that_forwards_goes_on_and_it_is_logged_and_counted() {
     let scene = &without_a_store();
@@ -42,7 +51,7 @@ fn protection_returns_with_the_store() {
     proxy.post("during").send().assert_fresh(201);
     assert_eq!(proxy.metric(UNPROTECTED), 1.0);
     redis.restart();
-    until("a replay", || proxy.post("after").send().is_replay());
+    until_guarded(&proxy);
 }
 
 #[test]
@@ -51,7 +60,7 @@ fn a_claim_that_lands_late_is_removed_if_its_forwarded_write_was_released() {
     let scene = &Scene::redis();
     let redis = scene.redis.as_ref().unwrap();
     let proxy = scene.proxy("store.lease = '1h'\ndefaults.on_store_error = 'forward'");
-    until("a replay", || proxy.post("before").send().is_replay());
+    until_guarded(&proxy);
     scene.upstream.on(|_| Reply::bytes(429, ""));
     redis.signal("STOP");
     proxy.post("k").send().assert_fresh(429);

@@ -100,8 +100,15 @@ impl Request {
     /// Retries as a client would, until the answer is none of these errors.
     #[track_caller]
     pub fn past(&self, codes: &[&str]) -> Answer {
+        until_some("an answer", || self.try_past(codes).ok())
+    }
+
+    /// The same, but gives up when a connection fails.
+    #[track_caller]
+    pub fn try_past(&self, codes: &[&str]) -> io::Result<Answer> {
         let is_past = |answer: &Answer| answer.error().is_none_or(|code| !codes.contains(&code));
-        until_some(&format!("the end of {codes:?}"), || self.try_send().ok().filter(is_past))
+        let attempt = || Some(self.try_send()).filter(|sent| sent.as_ref().map_or(true, is_past));
+        until_some(&format!("the end of {codes:?}"), attempt)
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the scenarios are played with: a proxy, a store, a scripted upstream and a client.
 
 mod client;
+mod clock;
 mod pki;
 mod process;
 mod proxy;
@@ -18,6 +19,7 @@ use tempfile::TempDir;
 
 pub use self::{
     client::{Answer, Request},
+    clock::{seconds_to_midnight, stay_clear_of_midnight, unix_time},
     pki::Pki,
     process::{Process, free_port},
     proxy::{Proxy, idemproxy},
@@ -28,6 +30,8 @@ pub use self::{
 
 /// How long anything is waited for. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+/// What a client is told until the store is back, and has been rid of claims that were in doubt.
+pub const OUTAGE: &[&str] = &["store_unavailable", "in_progress"];
 
 /// Runs each scenario once on the embedded store and once on Redis.
 macro_rules! on_both_stores {
@@ -90,10 +94,19 @@ impl Scene {
         proxy
     }
 
+    /// Starts a proxy whose store limits are too wide for a busy machine to trip them.
+    pub fn patient(&self, config: &str) -> Proxy {
+        self.proxy(&patiently(config))
+    }
+
     /// Sends a request from another thread, and returns once the upstream has it.
     pub fn in_flight(&self, request: Request) -> JoinHandle<std::io::Result<Answer>> {
         let before = self.upstream.writes().len();
-        let sending = thread::spawn(move || request.try_send());
+        // A stall that outlasts a short lease or `store.timeout` has the write refused unsent.
+        let sending = thread::spawn(move || match request.try_send() {
+            Ok(answer) if answer.error() == Some("store_unavailable") => request.try_past(OUTAGE),
+            result => result,
+        });
         until("the write to reach the upstream", || self.upstream.writes().len() > before);
         sending
     }
@@ -102,6 +115,13 @@ impl Scene {
     pub fn assert_runs(&self, count: usize) {
         assert_eq!(self.upstream.writes().len(), count, "writes that reached the upstream");
     }
+}
+
+/// Adds wide store limits, except for those that `config` sets itself.
+pub fn patiently(config: &str) -> String {
+    let limits = [("store.timeout", "30s"), ("store.lease", "10m")];
+    let unset = limits.iter().filter(|(name, _)| !config.contains(name));
+    unset.map(|(name, value)| format!("{name} = '{value}'\n")).collect::<String>() + config
 }
 
 #[track_caller]
