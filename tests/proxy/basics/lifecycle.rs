@@ -33,7 +33,7 @@ fn a_drain_closes_idle_connections_and_serves_new_ones() {
     let mut idle = proxy.request("GET /orders").send_head().unwrap();
     Answer::read(&mut idle).unwrap().assert_fresh(201);
     proxy.admin("POST /drain").send();
-    assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+    assert_eq!(idle.read_to_end(&mut Vec::new()).unwrap(), 0);
     assert_eq!(proxy.post("k").send().assert_fresh(201).header("Connection"), Some("close"));
 }
 

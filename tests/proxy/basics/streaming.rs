@@ -95,7 +95,7 @@ fn a_websocket_is_tunnelled_until_one_side_closes() {
     client.say("\x01\x05hello");
     upstream.hear("\x01\x05hello");
     drop(upstream);
-    assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    assert_eq!(client.read_to_end(&mut Vec::new()).unwrap(), 0);
 }
 
 #[test]

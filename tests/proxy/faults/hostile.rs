@@ -120,12 +120,12 @@ fn clients_that_never_finish_their_headers_are_dropped_while_others_are_served()
 #[test]
 fn body_timeout_ends_a_silent_body_and_not_a_slow_one() {
     let scene = Scene::embedded();
-    let proxy = scene.proxy(&format!("{PATIENT}server.body_timeout = '3s'"));
+    let proxy = scene.proxy(&format!("{PATIENT}server.body_timeout = '6s'"));
     let open = |key| proxy.post(key).header("Content-Length", 80).send_head().unwrap();
     let (mut silent, mut slow) = (open("silent"), open("slow"));
     silent.get_mut().write_all(b"{").unwrap();
     for _ in 0..80 {
-        thread::sleep(Duration::from_millis(50));
+        thread::sleep(Duration::from_millis(90));
         slow.get_mut().write_all(b" ").unwrap();
     }
     Answer::read(&mut slow).unwrap().assert_fresh(201);

@@ -63,7 +63,7 @@ async fn a_drain_sends_http2_clients_away_after_their_request() {
     proxy.request("GET /orders").send();
     proxy.admin("POST /drain").send();
     idle.set_read_timeout(Some(PATIENCE)).unwrap();
-    assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+    assert_eq!(idle.read_to_end(&mut Vec::new()).unwrap(), 0);
 
     let socket =
         TokioIo::new(tokio::net::TcpStream::connect(("127.0.0.1", proxy.port)).await.unwrap());
