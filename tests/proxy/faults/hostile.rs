@@ -149,7 +149,6 @@ fn max_in_flight_counts_arriving_bodies_and_late_answers() {
     drop(arriving);
     scene.upstream.release();
     await_metric(&proxy, "writes_in_flight", 0);
-    let late = ["upstream_unreachable", "upstream_timeout", "in_progress"];
-    assert_eq!(proxy.post("k").past(&late).status, 201);
+    assert_guards(&proxy, "k");
     scene.assert_runs(2);
 }
