@@ -1,4 +1,4 @@
-//! The fingerprints beside what they are measured against: `cargo bench`.
+//! The fingerprints beside what they are measured against: `cargo bench --features benchmarks`.
 
 #![allow(clippy::unwrap_used, reason = "the inputs are fixed")]
 

@@ -13,12 +13,11 @@ use http::{HeaderMap, HeaderValue, Method, header::CONTENT_TYPE};
 use serde::de::IgnoredAny;
 
 use crate::{
-    body::Source,
-    config::{Config, KeyPolicy, Sources},
-    digest::RecordId,
-    fingerprint::{Format, Key, Reading, differences, read_body},
-    record::{Answer, Record, Reference, Sealer, State, Stored},
-    route::{Pattern, Routes},
+    base::{body::Source, digest::RecordId},
+    config::{Config, Sources},
+    policy::Pattern,
+    record::{Expiry, Record, Reference, Sealer, Stored},
+    request::{Format, Key, ParsedBody, Routes, differences, read_body},
 };
 
 static ROUTES: LazyLock<Routes> = LazyLock::new(|| {
@@ -89,7 +88,7 @@ pub fn check_multipart(body: &[u8]) {
 pub fn check_key(value: &[u8]) {
     let key = |value: &[u8]| {
         let header = ("idempotency-key".parse().unwrap(), HeaderValue::from_bytes(value).ok()?);
-        Key::from_headers(&HeaderMap::from_iter([header]), &KeyPolicy::default()).ok()?
+        Key::from_headers(&HeaderMap::from_iter([header]), &ROUTES.default.policy.key).ok()?
     };
     if let Some(bare) = key(value) {
         let escape =
@@ -113,15 +112,15 @@ pub fn check_path(path: &str) {
 /// Whatever decodes survives being stored again.
 pub fn check_record(value: &[u8]) {
     fn round_trip<T: Stored + PartialEq + std::fmt::Debug>(value: &[u8]) -> Option<T> {
-        let decoded = T::decode(Bytes::copy_from_slice(value)).ok()?;
-        assert_eq!(T::decode(decoded.encode([0; 8]).1).as_ref(), Ok(&decoded));
+        let decoded = T::decode(Bytes::copy_from_slice(value), Expiry::NOT_READ).ok()?;
+        assert_eq!(T::decode(decoded.encode([0; 8]), Expiry::NOT_READ).as_ref(), Ok(&decoded));
         Some(decoded)
     }
 
     round_trip::<Reference>(value);
-    if let Some(Record { state: State::Done(done), .. }) = round_trip(value) {
+    if let Some(answer) = round_trip::<Record>(value).as_ref().and_then(Record::answer) {
         let sealer = Sealer::new(&[format!("{}=", "A".repeat(43)).parse().unwrap()]);
-        _ = Answer::from_done(&done, &sealer, RecordId([0; 16]));
+        _ = answer.open(&sealer, RecordId([0; 16]));
     }
 }
 
@@ -129,7 +128,7 @@ fn format(media_type: &'static str) -> Format {
     Format::of(&HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(media_type))]))
 }
 
-fn read(path: &str, format: &Format, body: &impl Source) -> Reading {
+fn read(path: &str, format: &Format, body: &impl Source) -> ParsedBody {
     read_body(ROUTES.find(&Method::POST, path), format, body, u32::MAX.into()).unwrap()
 }
 

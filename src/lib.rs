@@ -4,32 +4,28 @@
 //! `docs/architecture.md` is a map of the source.
 
 mod admin;
-mod body;
+mod base;
 mod caller;
 mod cli;
 mod config;
-mod digest;
-mod field;
-mod fingerprint;
 mod guard;
-mod headers;
-#[cfg(feature = "internals")]
+mod holds;
+#[cfg(any(test, feature = "internals"))]
 #[doc(hidden)]
 pub mod internals;
-mod outcome;
+mod ledger;
+mod policy;
+mod proxy;
 mod record;
-mod route;
+mod request;
 mod server;
-mod socket;
+#[cfg(test)]
+mod simulation;
 mod store;
-mod sync;
 mod telemetry;
-mod tls;
 mod upstream;
 
 use std::{ffi::OsString, process::ExitCode};
-
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Runs the `idemproxy` command with these arguments, the first of which is the program's name.
 ///

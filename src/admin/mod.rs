@@ -16,26 +16,43 @@ use tracing::info;
 
 pub use self::records::{Listing, Resolution, State, Summary};
 use crate::{
-    body::{self, Body},
-    digest::Digest,
-    guard::{AttemptToken, Objection},
-    headers,
-    server::App,
-    store::StoreError,
-    upstream::MAX_JSON,
+    base::{
+        body,
+        body::{Body, MAX_JSON},
+        digest::{AttemptToken, Digest},
+        headers,
+        text::Secret,
+    },
+    guard::InFlight,
+    holds::{AdminError, Checkpoints, Holds},
+    store::{Backend, StoreError},
+    telemetry::Metrics,
+    upstream::Pool,
 };
 
 const MAX_CHECKPOINT: u64 = 256 << 10;
 /// Under the second that Kubernetes gives a probe.
 const READY_TIMEOUT: Duration = Duration::from_millis(800);
 
+pub struct Admin {
+    pub token: Option<Secret>,
+    pub is_on_loopback: bool,
+    pub body_timeout: Duration,
+    pub drain_timeout: Duration,
+    pub holds: Holds<Backend>,
+    pub checkpoints: Checkpoints<Backend>,
+    pub upstream: Pool,
+    pub in_flight: Arc<InFlight>,
+    pub metrics: Arc<Metrics>,
+}
+
 /// A status, and what to tell the operator.
 struct Problem(StatusCode, String);
 
 type Handled = Result<Response<Body>, Problem>;
 
-pub async fn handle(app: Arc<App>, request: Request<Incoming>) -> Response<Body> {
-    dispatch(&app, request).await.unwrap_or_else(|Problem(status, detail)| {
+pub async fn handle(admin: Arc<Admin>, request: Request<Incoming>) -> Response<Body> {
+    dispatch(&admin, request).await.unwrap_or_else(|Problem(status, detail)| {
         let problem = json!({ "status": status.as_u16(), "title": status.canonical_reason(), "detail": detail });
         let mut response = respond(status, "application/problem+json", problem.to_string());
         if status == StatusCode::UNAUTHORIZED {
@@ -45,35 +62,35 @@ pub async fn handle(app: Arc<App>, request: Request<Incoming>) -> Response<Body>
     })
 }
 
-async fn dispatch(app: &App, request: Request<Incoming>) -> Handled {
+async fn dispatch(admin: &Admin, request: Request<Incoming>) -> Handled {
     let (head, body) = request.into_parts();
     let path: Vec<&str> = head.uri.path().split('/').filter(|s| !s.is_empty()).collect();
     if let ["records" | "drain", ..] = path[..] {
-        authorize(app, &head.headers)?;
+        authorize(admin, &head.headers)?;
     }
     match (head.method, &path[..]) {
         (Method::GET | Method::HEAD, ["live"]) => Ok(text("live\n")),
-        (Method::GET | Method::HEAD, ["ready"]) => ready(app).await,
+        (Method::GET | Method::HEAD, ["ready"]) => ready(admin).await,
         (Method::GET, ["metrics"]) => {
-            let metrics = app.metrics.render().map_err(unavailable)?;
+            let metrics = admin.metrics.render().map_err(unavailable)?;
             Ok(respond(StatusCode::OK, prometheus::TEXT_FORMAT, metrics))
         }
         (Method::GET, ["checkpoint"]) => {
-            let content = app.guard.checkpoint(attempt(&head.headers)?).await?;
+            let content = admin.checkpoints.load(attempt(&head.headers)?).await?;
             Ok(respond(StatusCode::OK, "application/octet-stream", content))
         }
         (Method::PUT, ["checkpoint"]) => {
-            let content = receive(app, body, MAX_CHECKPOINT).await?;
-            app.guard.save_checkpoint(attempt(&head.headers)?, &content).await?;
+            let content = receive(admin, body, MAX_CHECKPOINT).await?;
+            admin.checkpoints.save(attempt(&head.headers)?, &content).await?;
             Ok(no_content())
         }
-        (Method::GET, ["records"]) => records::list(app, head.uri.query().unwrap_or("")).await,
-        (Method::GET, ["records", id]) => records::show(app, id).await,
-        (Method::DELETE, ["records", id]) => records::release(app, id).await,
+        (Method::GET, ["records"]) => records::list(admin, head.uri.query().unwrap_or("")).await,
+        (Method::GET, ["records", id]) => records::show(admin, id).await,
+        (Method::DELETE, ["records", id]) => records::release(admin, id).await,
         (Method::PUT, ["records", id, "response"]) => {
-            records::resolve(app, id, &receive(app, body, MAX_JSON).await?).await
+            records::resolve(admin, id, &receive(admin, body, MAX_JSON).await?).await
         }
-        (Method::POST, ["drain"]) => drain(app).await,
+        (Method::POST, ["drain"]) => drain(admin).await,
         (_, ["live" | "ready" | "metrics" | "checkpoint" | "records" | "drain"])
         | (_, ["records", _] | ["records", _, "response"]) => {
             Err(Problem(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method".into()))
@@ -82,39 +99,36 @@ async fn dispatch(app: &App, request: Request<Incoming>) -> Handled {
     }
 }
 
-fn authorize(app: &App, request: &HeaderMap) -> Result<(), Problem> {
-    let admin = &app.settings.admin;
+fn authorize(admin: &Admin, request: &HeaderMap) -> Result<(), Problem> {
     // Comparing digests takes no longer for a guess that is nearly right.
     let digest = |token: &str| Digest::of(token.as_bytes());
-    let objection = match &admin.token {
+    let cause = match &admin.token {
         Some(token) if headers::bearer(request).map(digest) == Some(digest(token.expose())) => {
             return Ok(());
         }
         Some(_) => "send admin.token as `Authorization: Bearer TOKEN`",
-        None if !admin.listen.0.ip().is_loopback() => {
-            "set admin.token; the admin port is not on loopback"
-        }
+        None if !admin.is_on_loopback => "set admin.token; the admin port is not on loopback",
         // Any web page can make a browser on this machine post to loopback.
         None if request.contains_key(ORIGIN) => "set admin.token to call this from a web page",
         None => return Ok(()),
     };
-    Err(Problem(StatusCode::UNAUTHORIZED, objection.into()))
+    Err(Problem(StatusCode::UNAUTHORIZED, cause.into()))
 }
 
 /// Leaves the store out: when it fails it does so for every replica, and reads should go on.
-async fn ready(app: &App) -> Handled {
-    if app.is_draining() {
+async fn ready(admin: &Admin) -> Handled {
+    if admin.in_flight.is_draining() {
         Err(unavailable("draining"))
-    } else if !app.guard.upstream.is_listening(READY_TIMEOUT).await {
+    } else if !admin.upstream.is_listening(READY_TIMEOUT).await {
         Err(unavailable("the upstream accepts no connections"))
     } else {
         Ok(text("ready\n"))
     }
 }
 
-async fn drain(app: &App) -> Handled {
+async fn drain(admin: &Admin) -> Handled {
     info!(action = "drain", "an operator asked for a drain");
-    match timeout(app.settings.server.drain_timeout.0, app.drain()).await {
+    match timeout(admin.drain_timeout, admin.in_flight.drain()).await {
         Ok(()) => Ok(text("drained\n")),
         Err(_) => Err(unavailable("writes are still in flight after server.drain_timeout")),
     }
@@ -123,12 +137,13 @@ async fn drain(app: &App) -> Handled {
 fn attempt(request: &HeaderMap) -> Result<AttemptToken, Problem> {
     let missing = || bad_request("send the write's X-Idempotency-Attempt header");
     let token = request.get(headers::ATTEMPT).ok_or_else(missing)?;
-    Ok(token.to_str().unwrap_or_default().parse()?)
+    let malformed = |_| Problem(StatusCode::CONFLICT, "this is not the token of an attempt".into());
+    token.to_str().unwrap_or_default().parse().map_err(malformed)
 }
 
-async fn receive(app: &App, body: Incoming, limit: u64) -> Result<Bytes, Problem> {
+async fn receive(admin: &Admin, body: Incoming, limit: u64) -> Result<Bytes, Problem> {
     let reading = body::read_whole(body::boxed(body), limit);
-    match timeout(app.settings.server.body_timeout.0, reading).await {
+    match timeout(admin.body_timeout, reading).await {
         Ok(Some(content)) => Ok(content),
         Ok(None) => {
             let detail = format!("the body is cut off or larger than {} KiB", limit >> 10);
@@ -138,15 +153,15 @@ async fn receive(app: &App, body: Incoming, limit: u64) -> Result<Bytes, Problem
     }
 }
 
-impl From<Objection> for Problem {
-    fn from(objection: Objection) -> Self {
-        let status = match objection {
-            Objection::NotFound => StatusCode::NOT_FOUND,
-            Objection::Conflict(_) => StatusCode::CONFLICT,
-            Objection::Store(StoreError::BadCursor) => StatusCode::BAD_REQUEST,
-            Objection::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
+impl From<AdminError> for Problem {
+    fn from(error: AdminError) -> Self {
+        let status = match error {
+            AdminError::NotFound => StatusCode::NOT_FOUND,
+            AdminError::Conflict(_) => StatusCode::CONFLICT,
+            AdminError::Store(StoreError::BadCursor) => StatusCode::BAD_REQUEST,
+            AdminError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
-        Self(status, objection.to_string())
+        Self(status, error.to_string())
     }
 }
 

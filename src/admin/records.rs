@@ -11,15 +11,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tracing::info;
 
-use super::{Handled, Problem, bad_request, no_content, respond, unavailable};
+use super::{Admin, Handled, Problem, bad_request, no_content, respond, unavailable};
 use crate::{
-    config::OneOrMany,
-    digest::{Digest, RecordId},
-    fingerprint::Key,
-    guard::{Item, Objection},
-    record::{Answer, Standing},
-    server::App,
-    store::Store,
+    base::{
+        digest::{Digest, RecordId},
+        one_or_many::OneOrMany,
+    },
+    ledger::Item,
+    record::{Answer, RecordStatus, Stored},
+    request::Key,
 };
 
 /// A page ends once it has this many records, or has taken this many steps of a scan.
@@ -82,15 +82,14 @@ struct Filter {
     key_digest: Option<String>,
 }
 
-pub(super) async fn list(app: &App, query: &str) -> Handled {
+pub(super) async fn list(admin: &Admin, query: &str) -> Handled {
     let (filter, mut next) = parse_query(query)?;
     let mut records = Vec::new();
     for _ in 0..MAX_STEPS {
-        let page = app.guard.store.scan(next).await.map_err(Objection::from)?;
-        let summaries =
-            (page.entries.into_iter()).map(|(id, entry)| Summary::new(id, entry.into()));
+        let items;
+        (items, next) = admin.holds.scan(next).await?;
+        let summaries = items.into_iter().map(|(id, item)| Summary::new(id, item));
         records.extend(summaries.filter(|summary| filter.admits(summary)));
-        next = page.next;
         if next.is_none() || records.len() >= PAGE_SIZE {
             break;
         }
@@ -98,23 +97,23 @@ pub(super) async fn list(app: &App, query: &str) -> Handled {
     json(&Listing { records, next })
 }
 
-pub(super) async fn show(app: &App, id: &str) -> Handled {
+pub(super) async fn show(admin: &Admin, id: &str) -> Handled {
     let id = parse_id(id)?;
-    json(&Summary::new(id, app.guard.inspect(id).await?))
+    json(&Summary::new(id, admin.holds.inspect(id).await?))
 }
 
-pub(super) async fn release(app: &App, id: &str) -> Handled {
+pub(super) async fn release(admin: &Admin, id: &str) -> Handled {
     let id = parse_id(id)?;
-    app.guard.release(id).await?;
+    admin.holds.release(id).await?;
     info!(action = "release", record = %id, "an operator released a record");
     Ok(no_content())
 }
 
-pub(super) async fn resolve(app: &App, id: &str, body: &[u8]) -> Handled {
+pub(super) async fn resolve(admin: &Admin, id: &str, body: &[u8]) -> Handled {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let resolution: Resolution = serde_json::from_slice(body).map_err(bad_request)?;
     let (id, answer) = (parse_id(id)?, resolution.into_answer()?);
-    app.guard.resolve(id, &answer).await?;
+    admin.holds.resolve(id, &answer).await?;
     let status = answer.status.as_u16();
     info!(action = "resolve", record = %id, status, "an operator resolved a record");
     Ok(no_content())
@@ -167,29 +166,28 @@ impl Summary {
             Item::Unreadable => {}
             Item::Reference(reference) => {
                 summary.state = State::Reference;
-                summary.record = Some(reference.record.to_string());
-                summary.call_id = Some(reference.claim.to_string());
+                summary.record = Some(reference.record().to_string());
+                summary.call_id = Some(reference.claim().to_string());
                 summary.created_id =
-                    (reference.success).and_then(|it| RawValue::from_string(it.id).ok());
+                    reference.created_id().and_then(|id| RawValue::from_string(id.into()).ok());
             }
-            Item::Record(record, life) => {
-                (summary.state, summary.status) = match record.standing(life) {
-                    Standing::Running => (State::Running, None),
-                    Standing::Unknown { .. } => (State::Unknown, None),
-                    Standing::Done(done) => (State::Done, Some(done.status.as_u16())),
+            Item::Record(record) => {
+                (summary.state, summary.status) = match record.status() {
+                    RecordStatus::Running => (State::Running, None),
+                    RecordStatus::Unknown { .. } => (State::Unknown, None),
+                    RecordStatus::Done(status) => (State::Done, Some(status.as_u16())),
                 };
-                let (facts, attempt) = (&record.facts, record.attempt());
-                let (method, path) = facts.method_and_path();
+                let meta = record.meta();
+                let (method, path) = meta.method_and_path();
                 (summary.method, summary.path) = (Some(method.into()), Some(path.into()));
-                summary.key_digest = Some(facts.key.to_string());
-                summary.caller_digest = Some(facts.caller.to_string());
-                summary.call_id = Some(record.call.to_string());
-                summary.created_at = Some(timestamp(facts.created));
-                let life = life.filter(|_| summary.state != State::Running);
-                summary.expires_in = life.map(|life| life.as_secs());
-                summary.has_checkpoint = attempt.is_some_and(|it| it.checkpoint.is_some());
-                let link = attempt.and_then(|it| it.reference.as_ref());
-                summary.reference = link.map(|link| link.address.to_string());
+                summary.key_digest = Some(meta.key.to_string());
+                summary.caller_digest = Some(meta.caller.to_string());
+                summary.call_id = Some(record.call().to_string());
+                summary.created_at = Some(timestamp(meta.created));
+                let left = record.ttl_remaining().filter(|_| summary.state != State::Running);
+                summary.expires_in = left.map(|left| left.as_secs());
+                summary.has_checkpoint = record.checkpoint().is_some();
+                summary.reference = record.reference().map(|link| link.address.to_string());
             }
         }
         summary

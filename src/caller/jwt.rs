@@ -20,12 +20,11 @@ use tracing::warn;
 
 use super::CallerError;
 use crate::{
-    BoxError,
-    config::{self, Jwt},
-    field::{scalar_text, select},
-    headers,
-    sync::lock,
-    upstream::{self, Origin, Pool},
+    base::{BoxError, headers, sync::lock},
+    policy::{JwtPolicy, scalar_text, select},
+    upstream::{
+        Origin, Pool, {self},
+    },
 };
 
 /// Keys are read again at this age, which is how a withdrawn key stops working.
@@ -66,7 +65,7 @@ pub enum JwksSource {
 }
 
 impl Verifier {
-    pub async fn name(&self, jwt: &Jwt, request: &HeaderMap) -> Result<String, CallerError> {
+    pub async fn name(&self, jwt: &JwtPolicy, request: &HeaderMap) -> Result<String, CallerError> {
         let token = headers::bearer(request).ok_or(CallerError::Invalid("There is none."))?;
         let jwks = lock(&self.0).entry(jwt.jwks.clone()).or_default().clone();
         // One request waits for a routine refresh, and the rest go on with the keys as they are.
@@ -86,7 +85,7 @@ impl Verifier {
 
 impl Jwks {
     /// Keeps the old keys if the new cannot be had.
-    async fn refresh(&self, jwt: &Jwt, reader: &mut Reader, max_age: Duration) {
+    async fn refresh(&self, jwt: &JwtPolicy, reader: &mut Reader, max_age: Duration) {
         if reader.read_at.is_none_or(|at| at.elapsed() >= max_age) {
             match JwksSource::read(&jwt.jwks, &mut reader.issuer).await {
                 Ok(keys) => self.keys.store(Some(Arc::new(keys))),
@@ -97,7 +96,7 @@ impl Jwks {
     }
 
     /// The caller's name, or `None` if none of the keys signed the token.
-    fn verify(&self, jwt: &Jwt, token: &str) -> Result<Option<String>, CallerError> {
+    fn verify(&self, jwt: &JwtPolicy, token: &str) -> Result<Option<String>, CallerError> {
         let invalid = CallerError::Invalid;
         let header = jsonwebtoken::decode_header(token).map_err(|_| invalid("It is malformed."))?;
         let mut validation = Validation::new(header.alg);
@@ -131,7 +130,7 @@ impl Jwks {
 }
 
 /// Claims are often named by URLs, whose dots are not steps.
-fn claim(claims: &RawValue, jwt: &Jwt) -> Option<String> {
+fn claim(claims: &RawValue, jwt: &JwtPolicy) -> Option<String> {
     let by_name: HashMap<String, &RawValue> = serde_json::from_str(claims.get()).ok()?;
     let value = (by_name.get(jwt.claim.as_str()).copied())
         .or_else(|| select(claims.get().as_bytes(), Some(&jwt.claim)).found());
@@ -165,7 +164,11 @@ impl JwksSource {
             Self::Url(origin, target) => {
                 let issuer = match issuer {
                     Some(issuer) => issuer,
-                    none => none.insert(Pool::new(origin, config::Upstream::default(), None)?),
+                    none => none.insert(Pool::new(
+                        origin,
+                        upstream::Options::occasional(FETCH_TIMEOUT),
+                        None,
+                    )?),
                 };
                 let reply =
                     upstream::lookup(issuer, target, HeaderMap::new(), FETCH_TIMEOUT).await?;

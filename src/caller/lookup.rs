@@ -11,17 +11,21 @@ use tokio::time::Instant;
 
 use super::CallerError;
 use crate::{
-    config::{CallerLookup, Policy},
-    digest::{Digest, Hasher},
-    field::{FieldPath, scalar_text, select},
-    sync::{SingleFlight, lock},
-    upstream::{self, Pool},
+    base::{
+        digest::{Digest, Hasher},
+        sync::{SingleFlight, lock},
+    },
+    policy::{CallerLookup, FieldPath, Policy, scalar_text, select},
+    request::lookup_headers,
+    upstream::{
+        Pool, {self},
+    },
 };
 
 /// The most credentials that are remembered. The least recently used make way.
 const CAPACITY: usize = 10_000;
 
-pub struct Directory {
+pub struct CallerCache {
     upstream: Pool,
     timeout: Duration,
     /// Refusals are not kept, so a credential works as soon as the upstream accepts it.
@@ -29,7 +33,7 @@ pub struct Directory {
     asking: SingleFlight<Digest, Result<Arc<str>, CallerError>>,
 }
 
-impl Directory {
+impl CallerCache {
     pub fn new(upstream: Pool, timeout: Duration) -> Self {
         Self {
             upstream,
@@ -45,7 +49,7 @@ impl Directory {
         lookup: &CallerLookup,
         request: &HeaderMap,
     ) -> Result<Arc<str>, CallerError> {
-        let headers = upstream::lookup_headers(policy, request);
+        let headers = lookup_headers(policy, request);
         // The reply may depend on anything that is sent.
         let mut question = Hasher::new("question");
         question.field(lookup.get.to_string());
@@ -57,7 +61,7 @@ impl Directory {
 
         let remembered = || {
             let (asked, name) = lock(&self.known).get(&question)?.clone();
-            (asked.elapsed() < lookup.cache.0).then_some(name)
+            (asked.elapsed() < lookup.cache).then_some(name)
         };
         if let Some(name) = remembered() {
             return Ok(name);

@@ -2,23 +2,18 @@
 
 use std::io::Write;
 
-use crate::{
-    BoxError,
-    config::{Config, Mode},
-};
+use crate::{base::BoxError, config::Config, policy::Mode};
 
 pub fn print(config: &Config, out: &mut impl Write) -> Result<(), BoxError> {
     let settings = &config.settings;
     writeln!(out, "# {} forwards to {}", settings.server.listen, settings.origin)?;
     writeln!(out, "# The store is {}", config.location)?;
-    for route in config.routes.iter() {
-        match route.label.as_str() {
-            "default" => writeln!(out, "\n[defaults]")?,
-            label => writeln!(out, "\n[[route]]\nmatch = {}", toml::Value::from(label))?,
-        }
-        for (name, value) in toml::Table::try_from(&route.policy)? {
+    for route in &config.tables {
+        let header = if route.patterns.is_some() { "[[route]]" } else { "[defaults]" };
+        writeln!(out, "\n{header}")?;
+        for (name, value) in toml::Table::try_from(route)? {
             match value {
-                _ if route.policy.mode == Mode::Off && name != "mode" => {}
+                _ if route.mode == Mode::Off && name != "mode" && name != "match" => {}
                 toml::Value::Table(group) if name != "unique" => {
                     for (setting, value) in group {
                         writeln!(out, "{name}.{setting} = {value}")?;

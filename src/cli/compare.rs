@@ -10,9 +10,9 @@ use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
 
 use super::Failure;
 use crate::{
-    config::{Config, Mode, Sources},
-    fingerprint::{Format, differences, share_a_keyless_record},
-    route::write_method,
+    config::{Config, Sources},
+    policy::{Mode, write_method},
+    request::{Format, differences, share_a_keyless_record},
 };
 
 #[derive(clap::Args)]

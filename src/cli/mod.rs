@@ -2,12 +2,15 @@
 
 mod check;
 mod compare;
+mod demo;
 mod records;
 mod remote;
 
 use std::{
     ffi::{OsStr, OsString},
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     path::PathBuf,
     process::ExitCode,
 };
@@ -16,8 +19,10 @@ use clap::{CommandFactory, Parser, Subcommand, builder::TypedValueParser};
 
 use self::remote::Remote;
 use crate::{
-    BoxError,
-    config::{self, Config, ConfigError, Listen, Secret, Sources},
+    base::{BoxError, text::Secret},
+    config::{
+        Config, ConfigError, Listen, Sources, {self},
+    },
     server,
     upstream::Origin,
 };
@@ -69,6 +74,8 @@ enum Command {
     Drain(remote::Arguments),
     /// Says whether a route takes two bodies for the same, and where they differ
     Compare(compare::Arguments),
+    /// Starts a sample API and a proxy, and puts them through duplicates, a lost answer and a crash
+    Demo,
     /// Prints the JSON Schema of the configuration file
     Schema,
     /// Prints a completion script
@@ -119,6 +126,7 @@ fn execute(arguments: Arguments, out: &mut impl Write) -> Result<ExitCode, Failu
             writeln!(out, "drained")?;
         }
         Some(Command::Compare(arguments)) => return compare::run(&arguments, &sources, out),
+        Some(Command::Demo) => demo::run(out)?,
         Some(Command::Schema) => writeln!(out, "{:#}", config::schema())?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

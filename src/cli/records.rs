@@ -8,14 +8,15 @@ use serde_json::json;
 
 use super::{
     Failure,
-    remote::{self, Remote},
+    remote::{
+        Remote, {self},
+    },
 };
 use crate::{
-    BoxError,
     admin::{Listing, Resolution, State, Summary},
-    config::{OneOrMany, Sources},
-    digest::RecordId,
-    fingerprint::Key,
+    base::{BoxError, digest::RecordId, one_or_many::OneOrMany},
+    config::Sources,
+    request::Key,
 };
 
 const EXAMPLES: &str = "\

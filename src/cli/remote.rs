@@ -11,9 +11,11 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::Failure;
 use crate::{
-    BoxError, body,
-    config::{self, Admin, Secret, Sources},
-    upstream::{self, Pool},
+    base::{BoxError, body, text::Secret},
+    config::{Admin, Sources},
+    upstream::{
+        Pool, {self},
+    },
 };
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -49,7 +51,8 @@ impl Remote {
         }
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let origin = format!("http://{address}").parse().map_err(BoxError::from)?;
-        let pool = runtime.block_on(async { Pool::new(origin, config::Upstream::default(), None) });
+        let pool = runtime
+            .block_on(async { Pool::new(origin, upstream::Options::occasional(TIMEOUT), None) });
         Ok(Self {
             pool: pool.map_err(BoxError::from)?,
             token: arguments.token.or(admin.token),
@@ -71,13 +74,13 @@ impl Remote {
         method: Method,
         target: &str,
         content: Vec<u8>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Bytes, BoxError> {
         let mut request = Request::builder().method(method).uri(target);
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, format!("Bearer {}", token.expose()));
         }
-        let exchange = upstream::fetch(&self.pool, request.body(body::full(content))?, patience);
+        let exchange = upstream::fetch(&self.pool, request.body(body::full(content))?, time_limit);
         let response = (self.runtime.block_on(exchange))
             .map_err(|error| format!("no answer from the admin port (see --admin): {error}"))?;
         if response.status().is_success() {

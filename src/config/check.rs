@@ -2,17 +2,13 @@
 
 use std::{path::Path, time::Duration};
 
-use super::{
-    File, Mode, OnUnknown, OneOrMany, Policy, Secret, Store,
-    values::{Header, Period},
-};
+use super::{File, RouteTable, Store, values::Period};
 use crate::{
+    base::{one_or_many::OneOrMany, text::Secret, tls},
     caller::JwksSource,
-    field::{Placeholder, Template},
-    outcome::check_error_body,
-    route::{Pattern, Routes},
+    policy::{Header, Mode, OnUnknown, Pattern, Placeholder, Template},
+    request::Routes,
     store::{Location, redis},
-    tls,
     upstream::Origin,
 };
 
@@ -22,29 +18,29 @@ const MAX_STORED: u64 = 64 << 20;
 /// Redis's scripts count in floating point.
 const MAX_QUOTA: u64 = 1 << 52;
 
-pub struct Fault {
+pub struct Invalid {
     pub setting: String,
     pub cause: String,
 }
 
-fn fault<C: ToString>(setting: &str) -> impl Fn(C) -> Fault {
-    move |cause| Fault { setting: setting.into(), cause: cause.to_string() }
+fn invalid<C: ToString>(setting: &str) -> impl Fn(C) -> Invalid {
+    move |cause| Invalid { setting: setting.into(), cause: cause.to_string() }
 }
 
-fn require(holds: bool, setting: &str, cause: &str) -> Result<(), Fault> {
-    holds.then_some(()).ok_or_else(|| fault(setting)(cause))
+fn require(holds: bool, setting: &str, cause: &str) -> Result<(), Invalid> {
+    holds.then_some(()).ok_or_else(|| invalid(setting)(cause))
 }
 
-fn positive(period: Period, setting: &str) -> Result<(), Fault> {
+fn positive(period: Period, setting: &str) -> Result<(), Invalid> {
     let holds = period.0 >= Duration::from_millis(1);
     require(holds, setting, "must be at least 1ms")
 }
 
 /// Checks all but the store and the policies. Returns the upstream's URL.
-pub fn settings(file: &File) -> Result<Origin, Fault> {
+pub fn settings(file: &File) -> Result<Origin, Invalid> {
     let (server, upstream) = (&file.server, &file.upstream);
     let missing = "is required; set it in the file, or give --upstream URL";
-    let origin = (upstream.url.clone()).ok_or_else(|| fault("upstream.url")(missing))?;
+    let origin = (upstream.url.clone()).ok_or_else(|| invalid("upstream.url")(missing))?;
     positive(server.body_timeout, "server.body_timeout")?;
     positive(server.header_timeout, "server.header_timeout")?;
     positive(upstream.timeout, "upstream.timeout")?;
@@ -71,17 +67,17 @@ pub fn settings(file: &File) -> Result<Origin, Fault> {
         "must be printable ASCII without spaces, and not empty",
     )?;
     if let Some(files) = &server.tls {
-        tls::server(files).map_err(fault("server.tls"))?;
+        tls::server(&files.into()).map_err(invalid("server.tls"))?;
     }
     if let Some(path) = &upstream.ca_file {
         require(origin.is_tls(), "upstream.ca_file", "needs an https URL")?;
-        tls::roots(path).map_err(fault("upstream.ca_file"))?;
+        tls::roots(path).map_err(invalid("upstream.ca_file"))?;
     }
     Ok(origin)
 }
 
 /// `folder` is what a relative path is relative to.
-pub fn store(store: &Store, folder: &Path) -> Result<Location, Fault> {
+pub fn store(store: &Store, folder: &Path) -> Result<Location, Invalid> {
     positive(store.lease, "store.lease")?;
     positive(store.timeout, "store.timeout")?;
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte);
@@ -91,11 +87,11 @@ pub fn store(store: &Store, folder: &Path) -> Result<Location, Fault> {
         "must be 1 to 64 letters, digits or any of - _ . : /",
     )?;
     if let Some(path) = &store.ca_file {
-        tls::roots(path).map_err(fault("store.ca_file"))?;
+        tls::roots(path).map_err(invalid("store.ca_file"))?;
     }
     let urls = store.url.as_ref().map_or(&[][..], OneOrMany::as_slice);
     let redis = |urls: &[Secret], setting: &str| {
-        let target = redis::Target::new(store, urls).map_err(fault(setting))?;
+        let target = redis::Target::new(&store.redis(urls)).map_err(invalid(setting))?;
         Ok(Location::Redis(Box::new(target)))
     };
     if let Some(sentinel) = &store.sentinel {
@@ -131,24 +127,26 @@ pub fn store(store: &Store, folder: &Path) -> Result<Location, Fault> {
     Ok(Location::Embedded { path: folder.join(path), is_default: path == DEFAULT_STORE })
 }
 
-pub fn defaults(policy: Policy) -> Result<Policy, Fault> {
+pub fn defaults(policy: RouteTable) -> Result<RouteTable, Invalid> {
     require(policy.patterns.is_none(), "match", "belongs in a [[route]]")?;
     finish(policy, None)
 }
 
-/// Checks a route and adds it, once for each of its patterns.
-pub fn route(mut policy: Policy, routes: &mut Routes) -> Result<(), Fault> {
+/// Checks a route and adds it, once for each of its patterns. Returns it as it was added.
+pub fn route(mut policy: RouteTable, routes: &mut Routes) -> Result<Vec<RouteTable>, Invalid> {
     let patterns = policy.patterns.take();
     let patterns = patterns.as_ref().map_or(&[][..], OneOrMany::as_slice);
     require(!patterns.is_empty(), "match", "is required in a [[route]]")?;
-    for pattern in patterns {
-        let added = routes.add(pattern.clone(), finish(policy.clone(), Some(pattern))?);
-        added.map_err(|other| fault("match")(format!("\"{pattern}\" repeats \"{other}\"")))?;
-    }
-    Ok(())
+    let add = |pattern: &Pattern| {
+        let table = finish(policy.clone(), Some(pattern))?;
+        let added = routes.add(pattern.clone(), table.clone().into());
+        added.map_err(|other| invalid("match")(format!("\"{pattern}\" repeats \"{other}\"")))?;
+        Ok(RouteTable { patterns: Some(OneOrMany::One(pattern.clone())), ..table })
+    };
+    patterns.iter().map(add).collect()
 }
 
-fn finish(mut policy: Policy, pattern: Option<&Pattern>) -> Result<Policy, Fault> {
+fn finish(mut policy: RouteTable, pattern: Option<&Pattern>) -> Result<RouteTable, Invalid> {
     // The order of these lists must not reach the digests that address records.
     let by_name = |a: &Header, b: &Header| a.0.as_str().cmp(b.0.as_str());
     for headers in [&mut policy.caller.headers, &mut policy.compare.headers] {
@@ -168,7 +166,7 @@ fn finish(mut policy: Policy, pattern: Option<&Pattern>) -> Result<Policy, Fault
     Ok(policy)
 }
 
-fn each_setting(policy: &Policy) -> Result<(), Fault> {
+fn each_setting(policy: &RouteTable) -> Result<(), Invalid> {
     positive(policy.ttl, "ttl")?;
     let (max_body, max_size) = (policy.max_body.0, policy.response.max_size.0);
     require(max_body <= MAX_BODY, "max_body", "must be at most 1GiB")?;
@@ -190,7 +188,7 @@ fn each_setting(policy: &Policy) -> Result<(), Fault> {
             OneOrMany::One(word) => {
                 word.as_slice().iter().all(|word| word.as_str().eq_ignore_ascii_case("request"))
             }
-            OneOrMany::Many(_) => dedupe_by.fields().all(|choices| !choices.is_empty()),
+            OneOrMany::Many(fields) => fields.iter().all(|choices| !choices.as_slice().is_empty()),
         };
         let cause = "must be \"request\" or a list of fields, like [\"order.id\"]";
         require(is_valid, "dedupe_by", cause)?;
@@ -200,7 +198,7 @@ fn each_setting(policy: &Policy) -> Result<(), Fault> {
         placeholders(&lookup.get, "caller.lookup.get", cause)?;
     }
     if let Some(jwt) = &policy.caller.jwt {
-        JwksSource::check(&jwt.jwks).map_err(fault("caller.jwt.jwks"))?;
+        JwksSource::check(&jwt.jwks).map_err(invalid("caller.jwt.jwks"))?;
     }
     if let Some(lookup) = &policy.recovery.lookup {
         let is_success = (200..300).contains(&lookup.status);
@@ -215,13 +213,13 @@ fn each_setting(policy: &Policy) -> Result<(), Fault> {
         let is_final = (format.status).is_none_or(|status| (200..600).contains(&status));
         require(is_final, &format!("{setting}.status"), "must be from 200 to 599")?;
         let checked = format.body.iter().try_for_each(check_error_body);
-        checked.map_err(fault(&format!("{setting}.body")))?;
+        checked.map_err(invalid(&format!("{setting}.body")))?;
     }
     Ok(())
 }
 
-fn combination(policy: &Policy, pattern: Option<&Pattern>) -> Result<(), Fault> {
-    let Policy { key, recovery, .. } = policy;
+fn combination(policy: &RouteTable, pattern: Option<&Pattern>) -> Result<(), Invalid> {
+    let RouteTable { key, recovery, .. } = policy;
     require(
         policy.caller.jwt.is_none() || policy.caller.lookup.is_none(),
         "caller.jwt",
@@ -265,8 +263,29 @@ fn combination(policy: &Policy, pattern: Option<&Pattern>) -> Result<(), Fault> 
 fn placeholders(
     template: &Template,
     setting: &str,
-    objection: impl FnMut(&Placeholder) -> Option<&'static str>,
-) -> Result<(), Fault> {
-    let objection = template.placeholders().find_map(objection);
-    objection.map_or(Ok(()), |cause| Err(fault(setting)(cause)))
+    cause_against: impl FnMut(&Placeholder) -> Option<&'static str>,
+) -> Result<(), Invalid> {
+    let cause_against = template.placeholders().find_map(cause_against);
+    cause_against.map_or(Ok(()), |cause| Err(invalid(setting)(cause)))
+}
+
+/// Finds what looks like a placeholder but is none.
+fn check_error_body(template: &serde_json::Value) -> Result<(), String> {
+    let is_wrong = |after_brace: &&str| {
+        let known = ["id}", "record}", "retry_after}"];
+        after_brace.starts_with(char::is_alphabetic)
+            && !known.iter().any(|name| after_brace.starts_with(name))
+    };
+    match template {
+        serde_json::Value::String(text)
+            if text.split('{').skip(1).any(|after| is_wrong(&after)) =>
+        {
+            Err(format!(
+                "{text:?} has a placeholder other than {{id}}, {{record}} and {{retry_after}}"
+            ))
+        }
+        serde_json::Value::Array(items) => items.iter().try_for_each(check_error_body),
+        serde_json::Value::Object(members) => members.values().try_for_each(check_error_body),
+        _ => Ok(()),
+    }
 }

@@ -8,7 +8,7 @@ use toml::{
     de::{DeTable, DeValue, Deserializer},
 };
 
-use super::{ConfigError, check::Fault};
+use super::{ConfigError, check::Invalid};
 
 /// The tables that a route overrides setting by setting. It replaces anything else whole.
 const GROUPS: [&str; 7] = ["key", "caller", "compare", "response", "quota", "recovery", "errors"];
@@ -72,13 +72,13 @@ impl<'a> Document<'a> {
     }
 
     /// Points at a setting of `table`, or at the nearest thing around it that the file has.
-    pub fn blame(&self, table: &str, fault: Fault) -> ConfigError {
-        let path = format!("{table}.{}", fault.setting);
+    pub fn blame(&self, table: &str, invalid: Invalid) -> ConfigError {
+        let path = format!("{table}.{}", invalid.setting);
         let nearest = self.walk(path.trim_start_matches('.')).last();
         ConfigError {
             file: self.file.map(Path::to_owned),
             line: nearest.map(|node| self.line(node.span().start)),
-            cause: format!("{}: {}", fault.setting, fault.cause),
+            cause: format!("{}: {}", invalid.setting, invalid.cause),
         }
     }
 

@@ -29,32 +29,12 @@ macro_rules! inline_table {
     )*};
 }
 
-/// One of a few words, in any letter case.
-macro_rules! choice {
-    ($(pub enum $name:ident { $($word:ident),* })*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
-        #[serde(rename_all = "snake_case")]
-        pub enum $name { $($word),* }
-
-        impl<'de> Deserialize<'de> for $name {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                #[derive(Deserialize)]
-                #[serde(rename_all = "snake_case")]
-                enum Word { $($word),* }
-
-                let text = String::deserialize(deserializer)?.trim().to_lowercase();
-                let word = Word::deserialize(serde::de::value::StringDeserializer::new(text))?;
-                Ok(match word { $(Word::$word => Self::$word),* })
-            }
-        }
-    )*};
-}
-
+mod build;
 mod check;
 mod document;
-mod policy;
 #[cfg(test)]
 mod reference;
+mod route;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -66,12 +46,13 @@ use std::{
 };
 
 use self::document::Document;
-pub use self::{
-    policy::*,
-    settings::*,
-    values::{Listen, OneOrMany, Secret, Statuses, WebOrigin},
+pub use self::{route::RouteTable, settings::*, values::Listen};
+use crate::{
+    base::{one_or_many::OneOrMany, text::Secret},
+    request::Routes,
+    store::Location,
+    upstream::Origin,
 };
-use crate::{route::Routes, store::Location, upstream::Origin};
 
 /// Where the configuration comes from: a file, and flags that override it.
 #[derive(Clone, Default)]
@@ -86,6 +67,8 @@ pub struct Sources {
 pub struct Config {
     pub settings: Settings,
     pub routes: Routes,
+    /// The effective settings of each route, the defaults last.
+    pub tables: Vec<RouteTable>,
     pub location: Location,
 }
 
@@ -128,11 +111,11 @@ impl Config {
             upstream.late_timeout.0 = upstream.late_timeout.0.max(upstream.timeout.0);
         }
 
-        let blame = |fault| document.blame("", fault);
+        let blame = |invalid| document.blame("", invalid);
         let store_folder = (sources.store.as_ref()).map_or(sources.folder(), |_| Path::new(""));
         let location = check::store(&file.store, store_folder).map_err(blame)?;
         let origin = check::settings(&file).map_err(blame)?;
-        let routes = routes(&document, file.defaults, file.route)?;
+        let (routes, tables) = routes(&document, file.defaults, file.route)?;
         let settings = Settings {
             server: file.server,
             admin: file.admin,
@@ -141,29 +124,41 @@ impl Config {
             store: file.store,
             log: file.log,
         };
-        Ok(Self { settings, routes, location })
+        Ok(Self { settings, routes, tables, location })
     }
 
     /// Only the policies, so that comparing two bodies needs no upstream, store or secret.
     pub fn load_routes(sources: &Sources) -> Result<Routes, ConfigError> {
         let text = sources.text()?;
         let (document, file) = sources.read(&text, Some(&["defaults", "route"]))?;
-        routes(&document, file.defaults, file.route)
+        Ok(routes(&document, file.defaults, file.route)?.0)
     }
 }
 
 fn routes(
     document: &Document<'_>,
-    defaults: Policy,
-    listed: Vec<Policy>,
-) -> Result<Routes, ConfigError> {
-    let defaults = check::defaults(defaults).map_err(|fault| document.blame("defaults", fault))?;
-    let mut routes = Routes::new(defaults);
+    defaults: RouteTable,
+    listed: Vec<RouteTable>,
+) -> Result<(Routes, Vec<RouteTable>), ConfigError> {
+    let defaults =
+        check::defaults(defaults).map_err(|invalid| document.blame("defaults", invalid))?;
+    let (mut routes, mut tables) = (Routes::new(defaults.clone().into()), Vec::new());
     for (index, policy) in listed.into_iter().enumerate() {
         let added = check::route(policy, &mut routes);
-        added.map_err(|fault| document.blame(&format!("route.{index}"), fault))?;
+        tables.extend(added.map_err(|invalid| document.blame(&format!("route.{index}"), invalid))?);
     }
-    Ok(routes)
+    tables.push(defaults);
+    Ok((routes, tables))
+}
+
+impl Settings {
+    pub fn guard(&self) -> crate::guard::Options {
+        crate::guard::Options {
+            lease: self.store.lease.0,
+            timeout: self.upstream.timeout.0,
+            late_timeout: self.upstream.late_timeout.0,
+        }
+    }
 }
 
 impl Admin {
@@ -280,4 +275,10 @@ pub fn schema() -> serde_json::Value {
 pub fn test_routes(policy: &str) -> Routes {
     let text = format!("upstream.url = 'http://upstream'\n{policy}");
     Config::parse(&text, &Sources::default()).unwrap().routes
+}
+
+/// The policy that these settings give under `[defaults]`.
+#[cfg(test)]
+pub fn test_policy(settings: &str) -> crate::policy::Policy {
+    test_routes(&format!("[defaults]\n{settings}")).default.policy.clone()
 }

@@ -5,8 +5,14 @@ use std::{fmt::Write, path::Path};
 
 use serde_json::Value;
 
-use super::{Policy, schema};
-use crate::{outcome::Refusal, telemetry::Metrics};
+use super::{schema, test_policy};
+use crate::{
+    base::{
+        body,
+        outcome::{Code, Refusal},
+    },
+    telemetry::Metrics,
+};
 
 const START: &str = "<!-- generated: start -->\n";
 const END: &str = "<!-- generated: end -->\n";
@@ -32,12 +38,12 @@ async fn the_error_reference_is_current() {
     let mut table = String::from(
         "| Code | Status | Meaning | What the client should do |\n|---|---|---|---|\n",
     );
-    let codes = &schema()["definitions"]["Policy"]["properties"]["errors"]["properties"];
+    let codes = &schema()["definitions"]["RouteTable"]["properties"]["errors"]["properties"];
     for name in codes.as_object().unwrap().keys() {
-        let code: crate::outcome::Code = serde_json::from_value(name.as_str().into()).unwrap();
-        let body = Refusal::from(code).to_response(&Policy::default()).into_body();
+        let code: Code = serde_json::from_value(name.as_str().into()).unwrap();
+        let body = Refusal::from(code).to_response(&test_policy("")).into_body();
         let body: Value =
-            serde_json::from_slice(&crate::body::read_whole(body, 4096).await.unwrap()).unwrap();
+            serde_json::from_slice(&body::read_whole(body, 4096).await.unwrap()).unwrap();
         let [title, detail] = ["title", "detail"].map(|field| body[field].as_str().unwrap());
         writeln!(table, "| `{}` | {} | {title}. | {detail} |", code.as_str(), body["status"])
             .unwrap();

@@ -2,16 +2,25 @@
 //!
 //! The comments on settings become the JSON Schema and the configuration reference.
 
-use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Policy,
-    values::{Listen, OneOrMany, Period, Secret, Size, WebOrigin},
+    RouteTable,
+    values::{Listen, Period, WebOrigin},
 };
-use crate::{record::SealingKey, upstream::Origin};
+use crate::{
+    base::{one_or_many::OneOrMany, text::Secret, tls},
+    policy::Size,
+    record::SealingKey,
+    store,
+    store::redis::Layout,
+    telemetry::LogFormat,
+    upstream,
+    upstream::{HostHeader, Origin},
+};
 
 section! {
     /// The configuration file of idemproxy.
@@ -22,9 +31,9 @@ section! {
         store: Store = Store::default(),
         log: Log = Log::default(),
         /// The policy of writes that match no route, and the base of every route.
-        defaults: Policy = Policy::default(),
+        defaults: RouteTable = RouteTable::default(),
         /// Each overrides `[defaults]` for the writes that it matches.
-        route: Vec<Policy> = Vec::new(),
+        route: Vec<RouteTable> = Vec::new(),
     }
 
     pub struct Server {
@@ -129,14 +138,45 @@ inline_table! {
     }
 }
 
-choice! {
-    pub enum HostHeader { Preserve, Upstream }
-    pub enum LogFormat { Text, Json }
+impl From<&Tls> for tls::Identity {
+    fn from(files: &Tls) -> Self {
+        Self { cert: files.cert.clone(), key: files.key.clone() }
+    }
 }
 
 impl Upstream {
-    /// Opening a connection gets no more than this, however patient `timeout` is.
-    pub fn connect_timeout(&self) -> Duration {
-        self.timeout.0.min(Duration::from_secs(10))
+    pub fn options(&self) -> upstream::Options {
+        upstream::Options {
+            ca_file: self.ca_file.clone(),
+            host: self.host,
+            timeout: self.timeout.0,
+            late_timeout: self.late_timeout.0,
+            idle_timeout: self.idle_timeout.0,
+        }
+    }
+}
+
+impl Store {
+    pub fn options(&self) -> store::Options {
+        store::Options {
+            namespace: self.namespace.clone(),
+            timeout: self.timeout.0,
+            wait_replicas: self.wait_replicas,
+        }
+    }
+
+    pub(super) fn redis(&self, urls: &[Secret]) -> store::redis::Access {
+        store::redis::Access {
+            layout: match &self.sentinel {
+                Some(sentinel) => Layout::Sentinel { master: sentinel.master.clone() },
+                None if self.cluster => Layout::Cluster,
+                None => Layout::Single,
+            },
+            urls: urls.to_vec(),
+            username: self.username.clone(),
+            password: self.password.clone(),
+            sentinel_password: self.sentinel.as_ref().and_then(|it| it.password.clone()),
+            ca_file: self.ca_file.clone(),
+        }
     }
 }

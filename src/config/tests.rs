@@ -3,6 +3,7 @@ use std::time::Duration;
 use http::Method;
 
 use super::*;
+use crate::policy::{NamedBy, Statuses};
 
 fn parse(text: &str) -> Result<Config, String> {
     let upstream = "http://upstream".parse().ok();
@@ -26,7 +27,7 @@ fn values_are_read_as_people_type_them() {
                 [server]\nlisten = 'localhost:80'\ncors_origins = ['HTTPS://App.test:443/']";
     let config = parse(text).unwrap();
     let policy = &config.routes.default.policy;
-    assert_eq!((policy.ttl.0, policy.max_body.0), (Duration::from_secs(5400), 8_000_000));
+    assert_eq!((policy.ttl, policy.max_body.0), (Duration::from_secs(5400), 8_000_000));
     assert_eq!(policy.response.release, [Statuses(400..=499), Statuses(503..=503)]);
     assert_eq!(config.settings.server.listen.to_string(), "127.0.0.1:80");
     assert_eq!(config.settings.server.cors_origins[0].0, "https://app.test");
@@ -42,7 +43,7 @@ fn a_route_replaces_settings_lists_and_inline_tables_whole() {
          recovery.lookup = { get = '/b' }\nerrors.key_reused.status = 400",
     );
     let policy = &routes.find(&Method::POST, "/r").policy;
-    assert_eq!((policy.key.required, policy.key.max_length.get()), (false, 9));
+    assert_eq!((policy.key.required, policy.key.max_length), (false, 9));
     assert!(
         policy.dedupe_by.is_none() && policy.recovery.lookup.as_ref().unwrap().select.is_none()
     );
@@ -66,7 +67,7 @@ fn a_route_turns_off_an_optional_setting_with_false() {
     let on: String = settings.map(|(name, value)| format!("{name} = {value}\n")).concat();
     let off: String = settings.map(|(name, _)| format!("{name} = false\n")).concat();
     let routes = test_routes(&format!("[defaults]\n{on}[[route]]\nmatch = 'POST /r'\n{off}"));
-    assert!(routes.default.policy.caller.jwt.is_some());
+    assert!(matches!(routes.default.policy.caller.named_by, NamedBy::Jwt(_)));
     assert!(routes.find(&Method::POST, "/r").policy == test_routes("").default.policy);
 }
 

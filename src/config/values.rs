@@ -1,29 +1,31 @@
 //! The kinds of value that settings take. Each is checked as it is read.
 
-use std::{
-    borrow::Cow, fmt, marker::PhantomData, net::SocketAddr, ops::RangeInclusive, str::FromStr,
-    time::Duration,
-};
+use std::{borrow::Cow, fmt, marker::PhantomData, net::SocketAddr, str::FromStr, time::Duration};
 
-use http::{HeaderName, StatusCode};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
-    de::{self, IntoDeserializer, Visitor, value::SeqAccessDeserializer},
+    de::{
+        Visitor, {self},
+    },
 };
 
 use crate::{
-    field::{FieldPath, FieldPattern, Template},
+    base::text::Secret,
+    policy::{
+        BodyComparison, FieldPath, FieldPattern, Header, Mode, OnStoreError, OnUnknown, Pattern,
+        Size, Statuses, Template,
+    },
     record::SealingKey,
-    route::Pattern,
-    upstream::Origin,
+    telemetry::LogFormat,
+    upstream::{HostHeader, Origin},
 };
 
 /// Far above any use, and far below where arithmetic on times could overflow.
 const MAX_PERIOD: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// A type that the file spells as a string, read by `FromStr` and shown by `Display`.
-macro_rules! spelled_as_text {
+macro_rules! from_text {
     ($($name:ty: $expected:literal,)*) => {$(
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -49,7 +51,7 @@ macro_rules! spelled_as_text {
     )*};
 }
 
-spelled_as_text! {
+from_text! {
     Period: "a duration in quotes, like \"500ms\" or \"24h\"",
     Size: "a size in quotes, like \"256KiB\" or \"8MB\"",
     Listen: "an address like \"127.0.0.1:8080\"",
@@ -62,6 +64,45 @@ spelled_as_text! {
     FieldPath: "a field path like \"order.id\"",
     FieldPattern: "a field path like \"items.*.trace_id\"",
     Template: "a path on the upstream, like \"/orders?ref={body.ref}\"",
+}
+
+/// An enum that the file spells as one of a few words, in any letter case.
+macro_rules! from_words {
+    ($($name:ident { $($variant:ident = $word:literal),* })*) => {$(
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                match &*String::deserialize(deserializer)?.trim().to_lowercase() {
+                    $($word => Ok(Self::$variant),)*
+                    other => Err(de::Error::unknown_variant(other, &[$($word),*])),
+                }
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(match self { $(Self::$variant => $word),* })
+            }
+        }
+
+        impl JsonSchema for $name {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({ "type": "string", "enum": [$($word),*] })
+            }
+        }
+    )*};
+}
+
+from_words! {
+    Mode { Enforce = "enforce", Observe = "observe", Off = "off" }
+    OnStoreError { Reject = "reject", Forward = "forward" }
+    BodyComparison { Canonical = "canonical", Exact = "exact" }
+    OnUnknown { Hold = "hold", ResendIfAbsent = "resend_if_absent", Resend = "resend" }
+    HostHeader { Preserve = "preserve", Upstream = "upstream" }
+    LogFormat { Text = "text", Json = "json" }
 }
 
 struct Text<T>(&'static str, PhantomData<T>);
@@ -123,29 +164,6 @@ impl fmt::Display for Period {
     }
 }
 
-/// In bytes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Size(pub u64);
-
-impl FromStr for Size {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let size = text.trim().parse::<bytesize::ByteSize>();
-        let not_a_size = |_| format!("{text:?} is not a size like \"256KiB\" or \"8MB\"");
-        size.map(|size| Self(size.0)).map_err(not_a_size)
-    }
-}
-
-impl fmt::Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
-        let exact = (units.into_iter()).find(|&(_, unit)| self.0.is_multiple_of(unit));
-        let (name, unit) = exact.unwrap_or(("B", 1));
-        write!(f, "{}{name}", self.0 / unit)
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Listen(pub SocketAddr);
 
@@ -163,51 +181,6 @@ impl FromStr for Listen {
 impl fmt::Display for Listen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
-    }
-}
-
-/// A header name, and the file's spelling of it for messages.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Header(pub HeaderName, String);
-
-impl FromStr for Header {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        let name = (text.parse()).map_err(|_| format!("{text:?} is not a header name"))?;
-        Ok(Self(name, text.to_owned()))
-    }
-}
-
-impl fmt::Display for Header {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.1)
-    }
-}
-
-/// Text that is or may contain a credential. It is never shown.
-#[derive(Clone, PartialEq)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl FromStr for Secret {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // A secret that was made with `echo` ends in a line break that nobody meant.
-        Ok(Self(text.trim_end_matches(['\r', '\n']).to_owned()))
-    }
-}
-
-impl fmt::Display for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("(hidden)")
     }
 }
 
@@ -240,32 +213,44 @@ impl fmt::Display for WebOrigin {
     }
 }
 
-/// One status such as `429`, or a class such as `"5xx"`.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(try_from = "Spelling", into = "Spelling")]
-pub struct Statuses(pub RangeInclusive<u16>);
+impl<'de> Deserialize<'de> for Statuses {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        StatusText::deserialize(deserializer)?.try_into().map_err(de::Error::custom)
+    }
+}
 
+impl Serialize for Statuses {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        StatusText::from(self.clone()).serialize(serializer)
+    }
+}
+
+impl JsonSchema for Statuses {
+    fn schema_name() -> Cow<'static, str> {
+        "Statuses".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        StatusText::json_schema(generator)
+    }
+}
+
+/// One status such as `429`, or a class such as `"5xx"`.
 #[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a status like 429, or a class like \"5xx\"")]
 #[schemars(inline)]
-enum Spelling {
+enum StatusText {
     Number(u16),
     Text(String),
 }
 
-impl Statuses {
-    pub fn contain(list: &[Self], status: StatusCode) -> bool {
-        list.iter().any(|known| known.0.contains(&status.as_u16()))
-    }
-}
-
-impl TryFrom<Spelling> for Statuses {
+impl TryFrom<StatusText> for Statuses {
     type Error = String;
 
-    fn try_from(spelling: Spelling) -> Result<Self, String> {
+    fn try_from(spelling: StatusText) -> Result<Self, String> {
         let text = match spelling {
-            Spelling::Number(number) => number.to_string(),
-            Spelling::Text(text) => text.trim().to_lowercase(),
+            StatusText::Number(number) => number.to_string(),
+            StatusText::Text(text) => text.trim().to_lowercase(),
         };
         let bound = |digits| text.replace("xx", digits).parse::<u16>();
         match (bound("00"), bound("99")) {
@@ -277,54 +262,11 @@ impl TryFrom<Spelling> for Statuses {
     }
 }
 
-impl From<Statuses> for Spelling {
+impl From<Statuses> for StatusText {
     fn from(Statuses(range): Statuses) -> Self {
         match range.into_inner() {
             (first, last) if first == last => Self::Number(first),
             (first, _) => Self::Text(format!("{}xx", first / 100)),
         }
-    }
-}
-
-/// A string, or a list.
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
-#[serde(untagged)]
-#[schemars(inline)]
-pub enum OneOrMany<T> {
-    One(T),
-    Many(Vec<T>),
-}
-
-impl<T> OneOrMany<T> {
-    pub fn as_slice(&self) -> &[T] {
-        match self {
-            Self::One(one) => std::slice::from_ref(one),
-            Self::Many(many) => many,
-        }
-    }
-}
-
-// A derived implementation would replace the cause of an error with "no variant matched".
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either<T>(PhantomData<T>);
-
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
-            type Value = OneOrMany<T>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a string or a list")
-            }
-
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-                T::deserialize(text.into_deserializer()).map(OneOrMany::One)
-            }
-
-            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(list)).map(OneOrMany::Many)
-            }
-        }
-
-        deserializer.deserialize_any(Either(PhantomData))
     }
 }

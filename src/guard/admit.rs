@@ -1,14 +1,20 @@
-//! Claims a write's key, or decides what the record that is already there means for it.
+//! Claims a write's key, or acts on the record that is already there.
 
 use std::time::Duration;
 
+use http::HeaderMap;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Guard, MAX_ROUNDS, Reply, Write, address, claim::Claim};
+use super::{Guard, Reply, claim::Claim, recovery, unclaimed::Unclaimed};
 use crate::{
-    digest::{RecordId, Token},
-    outcome::{Code, Refusal},
-    record::{Record, Standing, State, Stored},
+    base::{
+        digest::RecordId,
+        outcome::{Code, Refusal},
+    },
+    ledger::{MAX_ROUNDS, Versioned, address},
+    record,
+    record::{Action, Event, Record, RecordStatus},
+    request::Write,
     store::{Store, StoreError},
     upstream::Upstream,
 };
@@ -22,102 +28,104 @@ pub enum Admission<'g, S, U> {
     Unclaimed(Unclaimed<'g, S, U>),
 }
 
-/// The store failed while a claim was being written.
-pub struct Unclaimed<'g, S, U> {
-    /// The claim, if it may have landed or may land yet.
-    pub in_doubt: Option<Claim<'g, S, U>>,
-    /// Whether the key is known to have had a record.
-    pub had_record: bool,
-}
-
-impl<'g, S, U> Admission<'g, S, U> {
+impl<S, U> Admission<'_, S, U> {
     pub fn refused(refusal: Refusal) -> Self {
         Self::Answered(Reply::Refused(refusal))
     }
+}
 
-    pub fn unclaimed(claim: Claim<'g, S, U>, error: &StoreError, had_record: bool) -> Self {
-        Self::Unclaimed(Unclaimed {
-            in_doubt: matches!(error, StoreError::MaybeApplied(_)).then_some(claim),
-            had_record,
-        })
+/// Fails if there is a record that cannot be read.
+pub async fn admit<'g, S: Store, U: Upstream>(
+    guard: &'g Guard<S, U>,
+    write: &Write,
+    request: &HeaderMap,
+) -> Result<Admission<'g, S, U>, StoreError> {
+    let (ledger, wait_until) = (&guard.ledger, Instant::now() + write.policy().wait);
+    for round in 0..MAX_ROUNDS {
+        let token = ledger.new_token();
+        let record = Record::claim(write, token, guard.options.lease, ledger.now());
+        let (claim, put) = Claim::propose(guard, write.id, token, record);
+        let found = match ledger.insert::<Record>(address(write.id), put).await {
+            Ok(Some(found)) if !found.value.is_open_under(token) => found.value,
+            Ok(_) => return Ok(Admission::Claimed(claim)),
+            Err(StoreError::Unreadable) => return Err(StoreError::Unreadable),
+            Err(error) => {
+                return Ok(Admission::Unclaimed(Unclaimed::new(claim, &error, round > 0)));
+            }
+        };
+        // A replay needs no second round trip. An open record does, to learn its age.
+        let admission = match (found.answer(), record::decide(&found, write, request, None)) {
+            (Some(_), Action::Replay(answer)) => {
+                Some(Admission::Answered(guard.replay(write.id, found.call(), answer)?))
+            }
+            (Some(_), Action::Refuse(refusal)) => Some(Admission::refused(refusal)),
+            _ => Box::pin(meet_open_record(guard, write, request, wait_until)).await?,
+        };
+        if let Some(admission) = admission {
+            return Ok(admission);
+        }
+    }
+    Ok(Admission::refused(Code::InProgress.about(write.id)))
+}
+
+/// `None` if the record has changed, and must be looked at afresh.
+async fn meet_open_record<'g, S: Store, U: Upstream>(
+    guard: &'g Guard<S, U>,
+    write: &Write,
+    request: &HeaderMap,
+    wait_until: Instant,
+) -> Result<Option<Admission<'g, S, U>>, StoreError> {
+    let mut next = guard.ledger.load::<Record>(write.id).await?;
+    while let Some(found) = next {
+        let record = &found.value;
+        let reply = match record::decide(record, write, request, guard.ledger.since_store_failure())
+        {
+            Action::Replay(answer) => guard.replay(write.id, record.call(), answer)?,
+            Action::Refuse(refusal) => Reply::Refused(refusal),
+            Action::Recover(it) => return recovery::recover(guard, write, &found, it).await,
+            Action::Wait if stops_running(guard, write.id, wait_until).await => break,
+            Action::Wait => Reply::Refused(Code::InProgress.about(write.id)),
+            Action::MarkUnknown => {
+                next = mark_unknown(guard, write.id, found).await;
+                continue;
+            }
+        };
+        return Ok(Some(Admission::Answered(reply)));
+    }
+    Ok(None)
+}
+
+/// Returns the record as marked, or `None` if it has changed.
+async fn mark_unknown(
+    guard: &Guard<impl Store, impl Upstream>,
+    id: RecordId,
+    found: Versioned<Record>,
+) -> Option<Versioned<Record>> {
+    let unknown = found.value.apply(Event::LeaseLapsed).ok()??;
+    match guard.ledger.replace(id, found.revision, unknown.clone()).await {
+        Ok(marked) => marked.inspect(|_| guard.report_unknown(id)),
+        // The mark is only for reporting, and a store that takes no writes can still say "unknown".
+        Err(_) => Some(Versioned { value: unknown, ..found }),
     }
 }
 
-impl<S: Store, U: Upstream> Guard<S, U> {
-    /// Fails if there is a record that cannot be read.
-    pub(super) async fn admit(&self, write: &Write) -> Result<Admission<'_, S, U>, StoreError> {
-        let wait_until = Instant::now() + write.policy().wait.0;
-        for round in 0..MAX_ROUNDS {
-            let token = Token(self.ambient.random());
-            let record = write.first_record(token, self.ambient.now().as_secs());
-            let (claim, put) = Claim::propose(self, write.id, token, record);
-            let record = match self.store.insert(address(write.id), put).await {
-                Ok(None) => return Ok(Admission::Claimed(claim)),
-                Ok(Some(found)) => Record::decode(found)?,
-                Err(error) => return Ok(Admission::unclaimed(claim, &error, round > 0)),
-            };
-            if record.is_open_under(token) {
-                return Ok(Admission::Claimed(claim));
-            }
-            let admission = match self.settled_reply(write, &record)? {
-                Some(reply) => Some(Admission::Answered(reply)),
-                None => Box::pin(self.meet_open_record(write, wait_until)).await?,
-            };
-            if let Some(admission) = admission {
-                return Ok(admission);
-            }
-        }
-        Ok(Admission::refused(Code::InProgress.about(write.id)))
-    }
-
-    /// The reply, if it does not depend on the record's age.
-    pub(super) fn settled_reply(
-        &self,
-        write: &Write,
-        record: &Record,
-    ) -> Result<Option<Reply>, StoreError> {
-        if (record.facts.fingerprint, record.facts.caller) != (write.fingerprint, write.caller) {
-            return Ok(Some(Reply::Refused(Code::KeyReused.about(write.id))));
-        }
-        match &record.state {
-            State::Done(done) => self.replay(write.id, record, done).map(Some),
-            State::Open(_) => Ok(None),
-        }
-    }
-
-    /// `None` if the record has changed, and must be looked at afresh.
-    async fn meet_open_record(
-        &self,
-        write: &Write,
-        wait_until: Instant,
-    ) -> Result<Option<Admission<'_, S, U>>, StoreError> {
-        let Some(found) = self.load::<Record>(write.id).await? else {
-            return Ok(None);
-        };
-        if let Some(reply) = self.settled_reply(write, &found.value)? {
-            return Ok(Some(Admission::Answered(reply)));
-        }
-        if let Standing::Unknown { attempt, age } = found.value.standing(found.life) {
-            return self.recover(write, &found, attempt, age).await;
-        }
-        let ended = self.watches.run(write.id, self.watch(write.id));
-        let ended = self.abandoned.run_until_cancelled(ended);
-        if Instant::now() < wait_until && timeout_at(wait_until, ended).await == Ok(Some(())) {
-            return Ok(None);
-        }
-        Ok(Some(Admission::refused(Code::InProgress.about(write.id))))
-    }
-
-    /// Returns once the record is not seen to be running.
-    async fn watch(&self, id: RecordId) {
+/// Whether the record is seen to be anything but running, or cannot be read, before `deadline`.
+async fn stops_running(
+    guard: &Guard<impl Store, impl Upstream>,
+    id: RecordId,
+    deadline: Instant,
+) -> bool {
+    let poll = async {
         let [mut pause, longest] = POLL_INTERVALS;
         loop {
             sleep(pause).await;
             pause = (pause * 2).min(longest);
-            match self.load::<Record>(id).await {
-                Ok(Some(found)) if found.value.standing(found.life) == Standing::Running => {}
+            match guard.ledger.load::<Record>(id).await {
+                Ok(Some(found)) if found.value.status() == RecordStatus::Running => {}
                 _ => return,
             }
         }
-    }
+    };
+    let stopped = guard.abandoned.run_until_cancelled(guard.polls.run(id, poll));
+    Instant::now() < deadline && timeout_at(deadline, stopped).await == Ok(Some(()))
 }

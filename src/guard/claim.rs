@@ -4,34 +4,38 @@ use std::{convert::Infallible, future::pending, pin::Pin, time::Duration};
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Guard, MAX_ROUNDS, address, contended};
+use super::{Guard, attempt::SendError};
 use crate::{
-    digest::{RecordId, Token},
-    record::{Ending, Phase, Record},
-    store::{Put, Stamp, Store, StoreError},
+    base::{
+        digest::{AttemptToken, RecordId, Token},
+        outcome::Code,
+    },
+    ledger::{MAX_ROUNDS, Versioned, address, contended},
+    record::{AttemptOutcome, Event, Record, Stored, StoredAnswer},
+    store::{Put, Store, StoreError},
     telemetry::warn_throttled,
     upstream::Upstream,
 };
 
 /// How long a claim whose reply was lost is watched for once the store answers again. A closed
 /// socket's unsent data is retransmitted for about 100 seconds.
-const SWEEP_PERIOD: Duration = Duration::from_secs(120);
+const WATCH_PERIOD: Duration = Duration::from_secs(120);
 /// Store operations are tried again at intervals that double from the first to the second.
 pub const RETRY_INTERVALS: [Duration; 2] = [Duration::from_millis(25), Duration::from_secs(1)];
 
 #[must_use = "a claim that is not ended leaves its record unknown"]
 pub struct Claim<'g, S, U> {
     guard: &'g Guard<S, U>,
-    pub id: RecordId,
-    pub token: Token,
+    id: RecordId,
+    token: Token,
     /// The record as it was last seen. Others may add a checkpoint, or mark it unknown.
-    pub record: Record,
-    stamp: Stamp,
+    seen: Versioned<Record>,
     /// When the last renewal was sent. The store's lease began no earlier.
     renewed: Instant,
     is_lost: bool,
 }
 
+/// What came of the owner's change to its record.
 pub enum Change {
     Written,
     Freed,
@@ -39,6 +43,7 @@ pub enum Change {
     Taken(Box<Record>),
     /// The record was removed, or was never there. Another write may have the key by now.
     Gone {
+        /// Whether that write's answer will keep out a claim that lands late.
         is_key_settled: bool,
     },
 }
@@ -51,29 +56,40 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         token: Token,
         record: Record,
     ) -> (Self, Put) {
-        let (stamp, put) = guard.encode(&record, Some(record.life(guard.lease)));
-        let claim =
-            Self { guard, id, token, record, stamp, renewed: Instant::now(), is_lost: false };
-        (claim, put)
+        let (seen, put) = guard.ledger.prepare(record);
+        (Self { guard, id, token, seen, renewed: Instant::now(), is_lost: false }, put)
     }
 
-    /// Waits until the replicas hold the claim. `false` if it has been lost.
-    pub async fn replicate(&mut self) -> Result<bool, StoreError> {
-        // If its stamp has moved on, a renewal finds out whether the claim is still there.
+    pub fn record(&self) -> &Record {
+        &self.seen.value
+    }
+
+    pub fn attempt_token(&self) -> AttemptToken {
+        AttemptToken(self.id, self.token)
+    }
+
+    /// How long the record can last without a renewal.
+    pub fn longest_life(&self) -> Duration {
+        self.guard.options.lease + self.record().meta().ttl
+    }
+
+    /// Waits until the replicas hold the claim.
+    pub async fn replicate(&mut self) -> Result<(), SendError> {
+        // If its revision has moved on, a renewal finds out whether the claim is still there.
         for _ in 0..2 {
-            if self.guard.store.replicate(address(self.id), self.stamp).await? {
-                return Ok(true);
+            if self.guard.ledger.replicate(self.id, self.seen.revision).await? {
+                return Ok(());
             }
             Box::pin(self.renew()).await?;
             if self.is_lost {
-                return Ok(false);
+                return Err(lost());
             }
         }
-        Err(contended())
+        Err(contended().into())
     }
 
     /// Renews the lease for as long as `work` takes. `None` if the proxy is stopping.
-    pub async fn keep<T>(&mut self, work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+    pub async fn renew_while<T>(&mut self, work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
         let abandoned = &self.guard.abandoned;
         tokio::select! {
             biased;
@@ -83,35 +99,48 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         }
     }
 
-    /// Whether the lease is held now. The store is asked only if half of it has gone by.
-    pub async fn is_held(&mut self) -> Result<bool, StoreError> {
-        let lease = self.guard.lease;
+    /// Fails unless the lease is held now. The store is asked only if half of it has gone by.
+    pub async fn check_lease(&mut self) -> Result<(), SendError> {
+        let lease = self.guard.options.lease;
         if self.renewed.elapsed() >= lease / 2 {
             Box::pin(self.renew()).await?;
         }
-        Ok(!self.is_lost && self.renewed.elapsed() < lease)
+        (!self.is_lost && self.renewed.elapsed() < lease).then_some(()).ok_or_else(lost)
     }
 
-    /// Whether the record, in whatever hands it is by now, can have reached the end of its `ttl`.
-    pub fn may_have_expired(&self) -> bool {
-        self.renewed.elapsed() >= self.record.facts.ttl
+    pub async fn end(
+        &mut self,
+        outcome: &AttemptOutcome<StoredAnswer>,
+    ) -> Result<Change, StoreError> {
+        let token = self.token;
+        self.apply(|| Event::Ended { token, outcome }).await
     }
 
-    pub async fn end(&mut self, ending: &Ending) -> Result<Change, StoreError> {
-        self.change(|record| record.ended(ending)).await
+    /// Whether [`Self::end`] has freed the key, given what it returned.
+    pub fn has_freed(&self, change: &Change, outcome: &AttemptOutcome<StoredAnswer>) -> bool {
+        match change {
+            Change::Freed => true,
+            // A removal whose reply was lost finds the record gone when it is repeated. After a
+            // whole `ttl`, it may be another attempt's record that has expired instead.
+            Change::Gone { .. } => {
+                self.record().apply(Event::Ended { token: self.token, outcome }) == Ok(None)
+                    && self.renewed.elapsed() < self.record().meta().ttl
+            }
+            Change::Written | Change::Taken(_) => false,
+        }
     }
 
-    /// Keeps ending a claim that may land at any time, so that it does not turn into an unknown
-    /// record of a write that was never sent.
-    pub async fn sweep(mut self) {
-        let Ok(_permit) = self.guard.sweeps.try_acquire() else {
+    /// A timed-out insert may still reach the store. Keeps deleting it, so that an unsent write
+    /// does not become unknown.
+    pub async fn end_if_it_lands(mut self) {
+        let Ok(_permit) = self.guard.watched_claims.try_acquire() else {
             return warn_throttled!(record = %self.id, "an unsent write may turn up as unknown");
         };
         let [mut pause, longest] = RETRY_INTERVALS;
-        let give_up = Instant::now() + self.record.life(self.guard.lease).max(SWEEP_PERIOD);
+        let give_up = Instant::now() + self.longest_life().max(WATCH_PERIOD);
         let mut watched = Duration::ZERO;
-        while watched < SWEEP_PERIOD && Instant::now() < give_up {
-            match self.end(&Ending::NotSent).await {
+        while watched < WATCH_PERIOD && Instant::now() < give_up {
+            match self.end(&AttemptOutcome::NotSent).await {
                 Ok(Change::Written | Change::Freed | Change::Gone { is_key_settled: true }) => {
                     return;
                 }
@@ -119,12 +148,12 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
                 Err(_) => watched = Duration::ZERO,
             }
             sleep(pause).await;
-            pause = (pause * 2).min(longest).min(self.guard.lease / 2);
+            pause = (pause * 2).min(longest).min(self.guard.options.lease / 2);
         }
     }
 
     async fn renew_forever(&mut self) -> Infallible {
-        let lease = self.guard.lease;
+        let lease = self.guard.options.lease;
         while !self.is_lost {
             sleep_until(self.renewed + lease / 3).await;
             if Box::pin(self.renew()).await.is_err() {
@@ -136,44 +165,39 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
 
     /// Writes the record anew, so that a retry which has seen it lapsed cannot take it.
     async fn renew(&mut self) -> Result<(), StoreError> {
-        let sent = Instant::now();
-        let running = |record: &Record| Some(record.in_phase(Phase::Running));
-        match self.change(running).await? {
+        let (sent, token, lease) = (Instant::now(), self.token, self.guard.options.lease);
+        match self.apply(|| Event::Renewed { token, lease }).await? {
             Change::Written => self.renewed = sent,
             Change::Freed | Change::Taken(_) | Change::Gone { .. } => self.is_lost = true,
         }
         Ok(())
     }
 
-    /// Applies `next` to the record for as long as that is open under this claim's token.
-    async fn change(
-        &mut self,
-        next: impl Fn(&Record) -> Option<Record>,
-    ) -> Result<Change, StoreError> {
-        let guard = self.guard;
+    /// Applies an event to the record, for as long as that is open under this claim's token.
+    async fn apply<'e>(&mut self, event: impl Fn() -> Event<'e>) -> Result<Change, StoreError> {
+        let ledger = &*self.guard.ledger;
         for _ in 0..MAX_ROUNDS {
-            let next = next(&self.record);
-            let encode = |next: &Record| guard.encode(next, Some(next.life(guard.lease)));
-            let (stamp, put) = next.as_ref().map(encode).unzip();
-            if guard.store.swap(address(self.id), self.stamp, put).await? {
-                let Some((next, stamp)) = next.zip(stamp) else {
-                    return Ok(Change::Freed);
-                };
-                (self.record, self.stamp) = (next, stamp);
+            let Ok(next) = self.record().apply(event()) else {
+                return Ok(Change::Taken(Box::new(self.record().clone())));
+            };
+            let (next, put) = next.map(|next| ledger.prepare(next)).unzip();
+            if ledger.swap(address(self.id), self.seen.revision, put).await? {
+                let Some(next) = next else { return Ok(Change::Freed) };
+                self.seen = next;
                 return Ok(Change::Written);
             }
-            match Box::pin(guard.load::<Record>(self.id)).await? {
-                Some(found) if found.value.is_open_under(self.token) => {
-                    (self.record, self.stamp) = (found.value, found.stamp);
-                }
+            match Box::pin(ledger.load::<Record>(self.id)).await? {
+                Some(found) if found.value.is_open_under(self.token) => self.seen = found,
                 // The store repeated the swap, whose first run had worked.
-                Some(found) if Some(found.stamp) == stamp => return Ok(Change::Written),
-                Some(found) if found.value.facts.claim == self.record.facts.claim => {
+                Some(found) if next.is_some_and(|next| next.revision == found.revision) => {
+                    return Ok(Change::Written);
+                }
+                Some(found) if found.value.meta().claim == self.record().meta().claim => {
                     return Ok(Change::Taken(Box::new(found.value)));
                 }
                 found => {
-                    let is_key_settled = found.is_some_and(|found| {
-                        found.value.attempt().is_none() && found.life > Some(SWEEP_PERIOD)
+                    let is_key_settled = found.is_some_and(|Versioned { value, .. }| {
+                        value.answer().is_some() && value.ttl_remaining() > Some(WATCH_PERIOD)
                     });
                     return Ok(Change::Gone { is_key_settled });
                 }
@@ -181,4 +205,8 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         }
         Err(contended())
     }
+}
+
+fn lost() -> SendError {
+    SendError::Refused(Code::StoreUnavailable.into())
 }

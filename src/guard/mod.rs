@@ -1,87 +1,68 @@
 //! Takes one write from its claim to its stored answer.
 //!
-//! What keeps a write from running twice is the order of the steps here. They reach the store, the
-//! upstream, the date and randomness only through traits, so that `simulation` can run this code
-//! and break it at every step.
+//! `record` makes every decision. What is here is the I/O, in the order that keeps those decisions
+//! true: claim the record, take the reference, charge the quota, send, decide the reference, finish
+//! the record, answer the client.
 
 mod admit;
+mod answer;
 mod attempt;
-mod checkpoint;
 mod claim;
+mod in_flight;
 mod observe;
-mod operator;
-mod quota;
 mod recovery;
 mod reference;
-#[cfg(test)]
-mod simulation;
-mod verdict;
-mod write;
+mod unclaimed;
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
-use http::{Request, Response};
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response, uri::PathAndQuery};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 
-use self::admit::Admission;
-pub use self::{
-    checkpoint::AttemptToken,
-    operator::{Item, Objection},
-    write::Write,
-};
+pub use self::in_flight::{InFlight, Ticket};
+use self::{admit::Admission, attempt::Attempt, observe::Forwarded};
 use crate::{
-    body::{Body, spool::Buffered},
-    config::Settings,
-    digest::{CallId, RecordId},
-    outcome::{Code, Outcome, Refusal},
-    record::{Answer, Done, Record, Sealer, Stored},
-    store::{Address, Put, Space, Stamp, Store, StoreError, stamp_of},
-    sync::{SingleFlight, pinned},
+    base::{
+        BoxError,
+        body::{Body, spool::Buffered},
+        digest::{CallId, RecordId},
+        outcome::{Code, Outcome, Refusal},
+        sync::{SingleFlight, pinned},
+    },
+    ledger::Ledger,
+    policy::OnStoreError,
+    record::{Answer, StoredAnswer},
+    request::Write,
+    store::{Store, StoreError},
     telemetry::Metrics,
+    upstream,
     upstream::Upstream,
 };
 
-/// How often a step reads and decides again after losing a race, before it gives up.
-const MAX_ROUNDS: usize = 16;
 /// The most claims that are watched at once in case they land late.
-const MAX_SWEEPS: usize = 10_000;
+const MAX_WATCHED_CLAIMS: usize = 10_000;
 
 pub struct Guard<S, U> {
-    pub store: S,
-    pub upstream: U,
-    ambient: Box<dyn Ambient>,
-    sealer: Sealer,
+    ledger: Arc<Ledger<S>>,
+    upstream: U,
+    options: Options,
     metrics: Arc<Metrics>,
-    lease: Duration,
-    timeout: Duration,
-    late_timeout: Duration,
     abandoned: CancellationToken,
     /// Duplicates that wait for one record share one poll of the store.
-    watches: SingleFlight<RecordId, ()>,
-    sweeps: Semaphore,
+    polls: SingleFlight<RecordId, ()>,
+    watched_claims: Semaphore,
 }
 
-/// The date and randomness.
-pub trait Ambient: Send + Sync {
-    /// Time since the epoch. It decides quota days, and never leases.
-    fn now(&self) -> Duration;
-    fn random(&self) -> [u8; 16];
-}
-
-pub struct System;
-
-impl Ambient for System {
-    fn now(&self) -> Duration {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-    }
-
-    fn random(&self) -> [u8; 16] {
-        rand::random::<u128>().to_ne_bytes()
-    }
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub lease: Duration,
+    /// How long a client, or a lookup, waits for the upstream's status.
+    pub timeout: Duration,
+    /// How long the guard itself waits for the answer.
+    pub late_timeout: Duration,
 }
 
 /// Whoever sent a write. It is dropped once nothing of the write is left to store.
@@ -90,6 +71,7 @@ pub trait Client: Send {
     fn reply(&mut self, reply: Reply);
 }
 
+/// What a client is told.
 pub enum Reply {
     /// The upstream's own answer.
     Forwarded(Outcome, Response<Body>),
@@ -103,51 +85,46 @@ pub struct Replay {
     pub original: CallId,
 }
 
-/// A value as it was read from the store.
-pub struct Found<T> {
-    pub value: T,
-    stamp: Stamp,
-    pub life: Option<Duration>,
-    /// The store's clock.
-    now: Duration,
-}
-
 impl<S: Store, U: Upstream> Guard<S, U> {
     pub fn new(
-        store: S,
+        ledger: Arc<Ledger<S>>,
         upstream: U,
-        ambient: Box<dyn Ambient>,
-        settings: &Settings,
+        options: Options,
         metrics: Arc<Metrics>,
     ) -> Self {
         Self {
-            store,
+            ledger,
             upstream,
-            ambient,
-            sealer: Sealer::new(&settings.store.encryption_keys),
+            options,
             metrics,
-            lease: settings.store.lease.0,
-            timeout: settings.upstream.timeout.0,
-            late_timeout: settings.upstream.late_timeout.0,
             abandoned: CancellationToken::new(),
-            watches: SingleFlight::new(),
-            sweeps: Semaphore::new(MAX_SWEEPS),
+            polls: SingleFlight::new(),
+            watched_claims: Semaphore::new(MAX_WATCHED_CLAIMS),
         }
     }
 
     /// Always replies to the client. Dropping this future is as safe as a crash: a record
     /// that it held becomes unknown.
     pub async fn run(&self, write: &Write, request: Request<Buffered>, mut client: impl Client) {
-        match self.admit(write).await {
+        match admit::admit(self, write, request.headers()).await {
             Ok(Admission::Claimed(claim)) => {
-                pinned(|| self.attempt(claim, write, request, client)).await
+                pinned(|| Attempt { guard: self, write, claim }.run(request, client)).await
             }
             Ok(Admission::Answered(reply)) => client.reply(reply),
-            Ok(Admission::Unclaimed(unclaimed)) => {
-                Box::pin(self.without_claim(unclaimed, write, request, client)).await;
-            }
+            Ok(Admission::Unclaimed(it)) => Box::pin(it.run(self, write, request, client)).await,
             Err(_) => client.reply(Reply::Refused(Code::StoreUnavailable.about(write.id))),
         }
+    }
+
+    /// Runs `forward` at once, whatever the store says or does. Also returns what enforcing would
+    /// have caught.
+    pub async fn observe(
+        &self,
+        write: &Write,
+        request: &HeaderMap,
+        forward: impl Future<Output = Forwarded>,
+    ) -> (Option<Outcome>, Forwarded) {
+        observe::observe(self, write, request, forward).await
     }
 
     /// Makes every write stop waiting and settle as what is known of it now.
@@ -155,51 +132,39 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         self.abandoned.cancel();
     }
 
-    async fn load<T: Stored>(&self, id: RecordId) -> Result<Option<Found<T>>, StoreError> {
-        let Some(entry) = self.store.read(address(id)).await? else {
-            return Ok(None);
-        };
-        Ok(Some(Found {
-            stamp: stamp_of(&entry.value),
-            value: T::decode(entry.value)?,
-            life: entry.life,
-            now: entry.now,
-        }))
-    }
-
-    fn encode(&self, value: &impl Stored, life: Option<Duration>) -> (Stamp, Put) {
-        let random = self.ambient.random();
-        let (stamp, value) = value.encode(std::array::from_fn(|index| random[index]));
-        (stamp, Put { value, life })
-    }
-
-    /// Replaces a value if it still has `stamp`, and returns its new stamp.
-    async fn replace(
+    fn replay(
         &self,
         id: RecordId,
-        stamp: Stamp,
-        value: &(impl Stored + Sync),
-        life: Option<Duration>,
-    ) -> Result<Option<Stamp>, StoreError> {
-        let (new_stamp, put) = self.encode(value, life);
-        let swapped = self.store.swap(address(id), stamp, Some(put)).await?;
-        Ok(swapped.then_some(new_stamp))
-    }
-
-    fn replay(&self, id: RecordId, record: &Record, done: &Done) -> Result<Reply, StoreError> {
-        let replay = Replay {
-            answer: Answer::from_done(done, &self.sealer, id)?,
-            recovered: done.recovered,
-            original: record.call,
-        };
+        call: CallId,
+        stored: &StoredAnswer,
+    ) -> Result<Reply, StoreError> {
+        let answer = stored.open(&self.ledger.sealer, id)?;
+        let replay = Replay { answer, recovered: stored.recovered, original: call };
         Ok(Reply::Replay(Outcome::Replayed, replay))
     }
-}
 
-fn address(id: RecordId) -> Address {
-    Address(Space::Records, id)
-}
+    /// Asks the upstream's read API a question on behalf of a write.
+    async fn look_up(
+        &self,
+        write: &Write,
+        target: PathAndQuery,
+    ) -> Result<Response<Bytes>, BoxError> {
+        let headers = write.lookup_headers.clone();
+        upstream::lookup(&self.upstream, target, headers, self.options.timeout).await
+    }
 
-fn contended() -> StoreError {
-    StoreError::NotApplied("the value changed each time it was read".into())
+    fn report_unknown(&self, id: RecordId) {
+        self.metrics.unknown.inc();
+        warn!(record = %id, "a write may or may not have run; its record is unknown");
+    }
+
+    /// Whether a write goes ahead although the store has failed. If so, it is logged and counted.
+    fn goes_unprotected(&self, write: &Write) -> bool {
+        let forwards = write.policy().on_store_error == OnStoreError::Forward;
+        if forwards {
+            self.metrics.unprotected.inc();
+            warn!(route = write.route.label, call_id = %write.call, "the store failed; forwarding a write unprotected");
+        }
+        forwards
+    }
 }

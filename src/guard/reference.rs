@@ -1,19 +1,23 @@
-//! `unique`: one value of a field belongs to one write.
-//!
-//! An undecided reference has no lease. It names a claim, and holds for as long as that claim's
-//! record is open. A success decides the reference before it finishes the record, so an undecided
-//! reference whose record is gone or done belongs to a write that failed.
+//! Takes the reference of a write that has a value in its route's `unique.field`.
 
+use http::StatusCode;
 use serde_json::value::RawValue;
 
-use super::{Found, Guard, MAX_ROUNDS, Write, address, contended};
+use super::Guard;
 use crate::{
-    digest::{CallId, RecordId},
-    field::scalar_text,
-    outcome::{Code, Refusal},
-    record::{Record, Reference, ReferenceLink, Standing, Success},
-    store::{Stamp, Store, StoreError},
-    upstream::{self, Upstream},
+    base::{
+        digest::{CallId, RecordId},
+        outcome::{Code, Refusal},
+    },
+    ledger::{Ledger, MAX_ROUNDS, address, contended, references},
+    policy::scalar_text,
+    record::{
+        Reference,
+        reference::{HolderStatus, ReferenceAction},
+    },
+    request::{ReferenceLink, Write},
+    store::{Store, StoreError},
+    upstream::Upstream,
 };
 
 /// Who has a reference, with what a write that wants to send it must be told.
@@ -24,149 +28,75 @@ pub enum Holder {
     Other(Refusal),
 }
 
-impl<S: Store, U: Upstream> Guard<S, U> {
-    pub(super) async fn take_reference(
-        &self,
-        write: &Write,
-        link: &ReferenceLink,
-        claim: CallId,
-    ) -> Result<Holder, StoreError> {
-        let (at, record, success) = (link.address, write.id, None);
-        let ours = Reference { record, claim, success };
-        for _ in 0..MAX_ROUNDS {
-            let stamp = match self.insert_or_load(at, &ours).await? {
-                Ok(stamp) => Some(stamp),
-                Err(None) => None,
-                Err(Some(found)) => match (&found.value.success, found.value.claim == claim) {
-                    (None, true) => Some(found.stamp),
-                    (Some(success), true) => {
-                        return Ok(Holder::Succeeded(duplicate(at, &success.id)));
-                    }
-                    (_, false) => match self.objection(write, at, &found).await? {
-                        Some(refusal) => return Ok(Holder::Other(refusal)),
-                        None => self.replace(at, found.stamp, &ours, None).await?,
-                    },
-                },
-            };
-            if let Some(stamp) = stamp
-                && self.store.replicate(address(at), stamp).await?
-            {
-                return Ok(Holder::ThisClaim);
-            }
-        }
-        Err(contended())
-    }
-
-    /// Notes a success, whoever holds the reference by now, unless one is noted already.
-    pub(super) async fn decide_reference(
-        &self,
-        link: &ReferenceLink,
-        record: RecordId,
-        claim: CallId,
-        id: &str,
-    ) -> Result<(), StoreError> {
-        let (at, success) = (link.address, None);
-        let mut ours = Reference { record, claim, success };
-        for _ in 0..MAX_ROUNDS {
-            ours.success = None;
-            let stamp = match self.load::<Reference>(at).await? {
-                // Only a read tells the store's time, so there must be something to read.
-                None => self.insert_or_load(at, &ours).await.map(|_| None)?,
-                Some(found) if found.value.success.is_some() => Some(found.stamp),
-                Some(found) => {
-                    let id = id.to_owned();
-                    ours.success = Some(Success { at: found.now, id });
-                    self.replace(at, found.stamp, &ours, link.ttl).await?
+pub async fn take(
+    guard: &Guard<impl Store, impl Upstream>,
+    write: &Write,
+    link: &ReferenceLink,
+    claim: CallId,
+) -> Result<Holder, StoreError> {
+    let (ledger, at) = (&*guard.ledger, link.address);
+    for _ in 0..MAX_ROUNDS {
+        let (mut ours, put) = ledger.prepare(Reference::undecided(write.id, claim));
+        if ledger.insert::<Reference>(address(at), put).await?.is_some() {
+            // Only a read tells the store's time.
+            let Some(found) = ledger.load::<Reference>(at).await? else { continue };
+            let duplicate = |reference: &Reference| duplicate(at, Some(reference));
+            let action = found.value.decide(claim, write.policy().recovery.resend_after);
+            let refusal = match action {
+                ReferenceAction::Keep => None,
+                ReferenceAction::AlreadySucceeded => {
+                    return Ok(Holder::Succeeded(duplicate(&found.value)));
                 }
+                ReferenceAction::AskIfDeleted(id) if is_deleted(guard, write, id).await => None,
+                ReferenceAction::AskIfDeleted(_) | ReferenceAction::Refuse => {
+                    Some(duplicate(&found.value))
+                }
+                ReferenceAction::ReadHolder => refusal_for_holder(ledger, at, &found.value).await?,
             };
-            if let Some(stamp) = stamp
-                && self.store.replicate(address(at), stamp).await?
-            {
-                return Ok(());
+            if let Some(refusal) = refusal {
+                return Ok(Holder::Other(refusal));
             }
+            let taken = match action {
+                ReferenceAction::Keep => Some(found),
+                _ => ledger.replace(at, found.revision, ours.value).await?,
+            };
+            let Some(taken) = taken else { continue };
+            ours = taken;
         }
-        Err(contended())
-    }
-
-    /// Removes a reference that `claim` left undecided.
-    pub(super) async fn drop_reference(
-        &self,
-        at: RecordId,
-        claim: CallId,
-    ) -> Result<(), StoreError> {
-        if let Some(found) = self.load::<Reference>(at).await?
-            && (found.value.claim == claim && found.value.success.is_none())
-        {
-            self.store.swap(address(at), found.stamp, None).await?;
+        if ledger.replicate(at, ours.revision).await? {
+            return Ok(Holder::ThisClaim);
         }
-        Ok(())
     }
-
-    /// The record that holds an undecided reference, unless that claim is gone.
-    pub(super) async fn holder(
-        &self,
-        reference: &Reference,
-    ) -> Result<Option<Found<Record>>, StoreError> {
-        let found = self.load::<Record>(reference.record).await?;
-        Ok(found.filter(|found| found.value.facts.claim == reference.claim))
-    }
-
-    /// The stamp of `reference` if it went in, and otherwise what is there.
-    async fn insert_or_load(
-        &self,
-        at: RecordId,
-        reference: &Reference,
-    ) -> Result<Result<Stamp, Option<Found<Reference>>>, StoreError> {
-        let (stamp, put) = self.encode(reference, None);
-        Ok(match self.store.insert(address(at), put).await? {
-            None => Ok(stamp),
-            Some(_) => Err(self.load(at).await?),
-        })
-    }
-
-    /// Why another claim's reference cannot be taken, unless it is free.
-    async fn objection(
-        &self,
-        write: &Write,
-        at: RecordId,
-        found: &Found<Reference>,
-    ) -> Result<Option<Refusal>, StoreError> {
-        if let Some(success) = &found.value.success {
-            // Right after a success, a 404 may only mean that a read replica lags.
-            let is_settled = found.now >= success.at + write.policy().recovery.resend_after.0;
-            let is_deleted = is_settled && self.is_deleted(write, &success.id).await;
-            return Ok((!is_deleted).then(|| duplicate(at, &success.id)));
-        }
-        let Some(holder) = self.holder(&found.value).await? else {
-            return Ok(None);
-        };
-        Ok(match holder.value.standing(holder.life) {
-            Standing::Running => Some(Code::InProgress.about(found.value.record)),
-            Standing::Unknown { .. } => Some(Code::OutcomeUnknown.about(found.value.record)),
-            Standing::Done(done) if !done.status.is_success() => None,
-            // It succeeded between the two reads, or a failover lost the decision.
-            Standing::Done(_) => {
-                let success = (self.load::<Reference>(at).await?).and_then(|now| now.value.success);
-                Some(duplicate(at, success.as_ref().map_or("null", |it| &it.id)))
-            }
-        })
-    }
-
-    /// Whether `unique.exists` says that what the first write created is gone.
-    async fn is_deleted(&self, write: &Write, id: &str) -> bool {
-        let exists = (write.policy().unique.as_ref()).and_then(|unique| unique.exists.as_ref());
-        let id = serde_json::from_str::<&RawValue>(id).ok().and_then(scalar_text);
-        let target =
-            exists.and_then(|exists| exists.fill(|_| Some(id.as_ref()?.as_bytes().into())));
-        let Some(target) = target else { return false };
-        let headers = write.lookup_headers.clone();
-        let reply = upstream::lookup(&self.upstream, target, headers, self.timeout).await;
-        reply.is_ok_and(|reply| reply.status() == http::StatusCode::NOT_FOUND)
-    }
+    Err(contended())
 }
 
-fn duplicate(at: RecordId, id: &str) -> Refusal {
-    let mut refusal = Code::DuplicateReference.about(at);
-    refusal.id = Some(id.to_owned());
-    refusal
+/// `None` if the write that took an undecided reference has failed.
+async fn refusal_for_holder(
+    ledger: &Ledger<impl Store>,
+    at: RecordId,
+    reference: &Reference,
+) -> Result<Option<Refusal>, StoreError> {
+    Ok(match references::holder(ledger, reference).await? {
+        HolderStatus::Free => None,
+        HolderStatus::Running => Some(Code::InProgress.about(reference.record())),
+        HolderStatus::Unknown => Some(Code::OutcomeUnknown.about(reference.record())),
+        HolderStatus::Succeeded => {
+            let latest = ledger.load::<Reference>(at).await?;
+            Some(duplicate(at, latest.as_ref().map(|latest| &latest.value)))
+        }
+    })
+}
+
+/// Whether `unique.exists` says that what the first write created is gone.
+async fn is_deleted(guard: &Guard<impl Store, impl Upstream>, write: &Write, id: &str) -> bool {
+    let exists = (write.policy().unique.as_ref()).and_then(|unique| unique.exists.as_ref());
+    let id = serde_json::from_str::<&RawValue>(id).ok().and_then(scalar_text);
+    let target = exists.and_then(|exists| exists.fill(|_| Some(id.as_ref()?.as_bytes().into())));
+    let Some(target) = target else { return false };
+    guard.look_up(write, target).await.is_ok_and(|reply| reply.status() == StatusCode::NOT_FOUND)
+}
+
+fn duplicate(at: RecordId, reference: Option<&Reference>) -> Refusal {
+    let id = reference.and_then(Reference::created_id).unwrap_or("null");
+    Refusal { id: Some(id.to_owned()), ..Code::DuplicateReference.about(at) }
 }

@@ -7,10 +7,10 @@ use http::{
 };
 
 use super::{
-    Done, Sealer, Unreadable,
+    Payload, Sealer, Unreadable,
     encoding::{put_text, text},
 };
-use crate::{digest::RecordId, headers};
+use crate::base::{digest::RecordId, headers};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
@@ -20,6 +20,16 @@ pub struct Answer {
     pub body: Option<Bytes>,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredAnswer {
+    pub status: StatusCode,
+    /// Whether a lookup found it.
+    pub recovered: bool,
+    pub(super) body_omitted: bool,
+    /// The headers and body.
+    pub(super) payload: Payload,
+}
+
 impl Answer {
     pub fn without_body(&self) -> Self {
         let body = None;
@@ -27,7 +37,7 @@ impl Answer {
     }
 
     /// What a replay needs of this answer. Without its body, that is the status and `Location`.
-    pub fn to_done(&self, keep_cookies: bool, sealer: &Sealer, id: RecordId) -> Done {
+    pub fn seal(&self, keep_cookies: bool, sealer: &Sealer, id: RecordId) -> StoredAnswer {
         let is_kept = |name: &HeaderName| match *name {
             LOCATION => true,
             DATE | CONTENT_LENGTH | TRAILER => false,
@@ -43,11 +53,18 @@ impl Answer {
             put_text(out, b"");
             out.put_slice(body);
         });
-        Done { status: self.status, recovered: false, body_omitted: self.body.is_none(), payload }
+        StoredAnswer {
+            status: self.status,
+            recovered: false,
+            body_omitted: self.body.is_none(),
+            payload,
+        }
     }
+}
 
-    pub fn from_done(done: &Done, sealer: &Sealer, id: RecordId) -> Result<Self, Unreadable> {
-        let mut input = sealer.open(id, &done.payload)?;
+impl StoredAnswer {
+    pub fn open(&self, sealer: &Sealer, id: RecordId) -> Result<Answer, Unreadable> {
+        let mut input = sealer.open(id, &self.payload)?;
         let mut headers = HeaderMap::with_capacity(8);
         while let name = text(&mut input)?
             && !name.is_empty()
@@ -57,6 +74,6 @@ impl Answer {
             let value = value.map_err(|_| Unreadable)?;
             headers.try_append(name, value).map_err(|_| Unreadable)?;
         }
-        Ok(Self { status: done.status, headers, body: (!done.body_omitted).then_some(input) })
+        Ok(Answer { status: self.status, headers, body: (!self.body_omitted).then_some(input) })
     }
 }

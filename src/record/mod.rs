@@ -1,4 +1,7 @@
-//! What is stored for a write, and how it may change. No I/O and no clock.
+//! What is stored for a write, and every rule about it. No I/O and no clock.
+//!
+//! "Never twice" rests on two files. `decide` says what a request may do about a record, and
+//! `transition` is the only way to make or change one.
 //!
 //! A record holds no deadline. Its time to live in the store is its only timer: a running record
 //! is written to live for `lease + ttl`, so its lease has lapsed once `ttl` or less remains. Every
@@ -6,25 +9,35 @@
 //! `ttl` after it became unknown without anyone touching it.
 
 mod answer;
+mod decide;
 mod encoding;
+mod format;
+mod outcome;
+pub mod reference;
 mod seal;
 #[cfg(test)]
 mod tests;
+mod transition;
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
 
+use self::encoding::ForeignFields;
 pub use self::{
-    answer::Answer,
-    encoding::{Stored, Unreadable},
+    answer::{Answer, StoredAnswer},
+    decide::{Action, LookupResult, Recovery, RecoveryStep, Resend, decide, refuse_lost_write},
+    encoding::Unreadable,
+    format::{Expiry, Stored},
+    outcome::{AttemptOutcome, created_id, is_released_by, outcome_of_status},
+    reference::Reference,
     seal::{Payload, Sealer, SealingKey},
+    transition::{Conflict, Event},
 };
 use crate::{
-    config::{OnUnknown, Recovery},
-    digest::{CallId, CallerId, Digest, RecordId, Token},
-    field::FieldPath,
+    base::digest::{CallId, CallerId, Digest, ShortDigest, Token},
+    request::{Fingerprint, ReferenceLink},
 };
 
 /// In seconds.
@@ -32,48 +45,52 @@ pub const DAY: u64 = 86_400;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
-    pub facts: Facts,
+    meta: RecordMeta,
     /// The call that made the current attempt, or that supplied the answer.
-    pub call: CallId,
-    pub state: State,
+    call: CallId,
+    state: State,
+    /// What a later release has stored with it.
+    foreign: ForeignFields,
+    /// As it was when the record was read, or as the record is to be written.
+    ttl_remaining: Option<Duration>,
 }
 
 /// What stays the same over a record's life, except that a resend brings its route's `ttl`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Facts {
-    pub fingerprint: Digest,
+pub struct RecordMeta {
+    pub fingerprint: Fingerprint,
     pub key: Digest,
     pub caller: CallerId,
-    /// The call that made the record. References and quota shares are held in its name.
+    /// The call that made the record. References and quota charges are held in its name.
     pub claim: CallId,
     /// Seconds since the epoch.
     pub created: u64,
     pub ttl: Duration,
     /// Method and path, for operators.
-    pub request: Bytes,
+    pub request_line: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum State {
+enum State {
     Open(Attempt),
-    Done(Done),
+    Done(StoredAnswer),
 }
 
 /// The latest attempt at a write that has no answer.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Attempt {
-    pub phase: Phase,
-    pub token: Token,
+struct Attempt {
+    phase: Phase,
+    token: Token,
     /// Whether an earlier attempt may have run.
-    pub resent: bool,
-    /// A digest of what the first request gives a recovery lookup to ask about.
-    pub subject: Option<[u8; 16]>,
-    pub reference: Option<ReferenceLink>,
-    pub checkpoint: Option<Payload>,
+    is_resend: bool,
+    /// Of what the first request gives a recovery lookup to ask about.
+    lookup_digest: Option<ShortDigest>,
+    reference: Option<ReferenceLink>,
+    checkpoint: Option<Payload>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Phase {
+enum Phase {
     /// Until the lease lapses.
     Running,
     Unknown,
@@ -81,151 +98,75 @@ pub enum Phase {
     Quiet,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Done {
-    pub status: StatusCode,
-    pub recovered: bool,
-    pub body_omitted: bool,
-    /// The headers and body.
-    pub payload: Payload,
-}
-
-/// All that it takes to decide a record's reference, so that an operator needs no route for it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct ReferenceLink {
-    pub address: RecordId,
-    pub id_field: Option<FieldPath>,
-    pub ttl: Option<Duration>,
-}
-
-/// A value of a `unique` field, and the write that holds it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Reference {
-    pub record: RecordId,
-    pub claim: CallId,
-    /// `None` until that write succeeds.
-    pub success: Option<Success>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Success {
-    /// Since the epoch, by the store's clock.
-    pub at: Duration,
-    /// The id of what the write created, as JSON.
-    pub id: String,
-}
-
-/// A record's state as a request finds it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing<'a> {
+pub enum RecordStatus {
     Running,
-    Unknown { attempt: &'a Attempt, age: Duration },
-    Done(&'a Done),
-}
-
-/// What became of an attempt.
-#[derive(Clone, Debug)]
-pub enum Ending {
-    NotSent,
-    /// The upstream answered that it did not act.
-    Released,
-    Unknown,
-    Answered(Done),
+    Unknown { age: Duration },
+    Done(StatusCode),
 }
 
 impl Record {
-    /// `life` is what the store says remains of its time to live.
-    pub fn standing(&self, life: Option<Duration>) -> Standing<'_> {
-        let ttl = self.facts.ttl;
-        match &self.state {
-            State::Done(done) => Standing::Done(done),
-            State::Open(attempt) => match (attempt.phase, life) {
-                (Phase::Running, Some(life)) if life > ttl => Standing::Running,
-                (_, life) => {
-                    Standing::Unknown { attempt, age: ttl.saturating_sub(life.unwrap_or(ttl)) }
-                }
-            },
+    pub fn status(&self) -> RecordStatus {
+        let ttl = self.meta.ttl;
+        match (&self.state, self.ttl_remaining.unwrap_or(ttl)) {
+            (State::Done(answer), _) => RecordStatus::Done(answer.status),
+            (State::Open(it), left) if it.phase == Phase::Running && left > ttl => {
+                RecordStatus::Running
+            }
+            (State::Open(_), left) => RecordStatus::Unknown { age: ttl.saturating_sub(left) },
         }
     }
 
-    /// The time to live that this record is written with.
-    pub fn life(&self, lease: Duration) -> Duration {
-        match self.attempt() {
-            Some(attempt) if attempt.phase == Phase::Running => lease + self.facts.ttl,
-            _ => self.facts.ttl,
-        }
+    pub fn meta(&self) -> &RecordMeta {
+        &self.meta
     }
 
-    pub fn attempt(&self) -> Option<&Attempt> {
+    pub fn call(&self) -> CallId {
+        self.call
+    }
+
+    pub fn answer(&self) -> Option<&StoredAnswer> {
         match &self.state {
-            State::Open(attempt) => Some(attempt),
-            State::Done(_) => None,
+            State::Done(answer) => Some(answer),
+            State::Open(_) => None,
         }
     }
 
     /// Whether the holder of `token` may change this record.
     pub fn is_open_under(&self, token: Token) -> bool {
-        self.attempt().is_some_and(|open| open.token == token)
+        self.attempt().is_some_and(|attempt| attempt.token == token)
     }
 
-    /// The record once its attempt has ended so. `None` frees the key.
-    pub fn ended(&self, ending: &Ending) -> Option<Self> {
-        let may_have_acted = |attempt: &Attempt| attempt.resent || attempt.checkpoint.is_some();
-        match ending {
-            Ending::Answered(done) => Some(self.done(self.call, done.clone())),
-            Ending::Unknown => Some(self.in_phase(Phase::Unknown)),
-            Ending::NotSent | Ending::Released => {
-                (self.attempt().is_some_and(may_have_acted)).then(|| self.in_phase(Phase::Quiet))
-            }
+    pub fn checkpoint(&self) -> Option<&Payload> {
+        self.attempt()?.checkpoint.as_ref()
+    }
+
+    /// The reference that an open record holds.
+    pub fn reference(&self) -> Option<&ReferenceLink> {
+        self.attempt()?.reference.as_ref()
+    }
+
+    /// Whether an attempt before the current one may have run.
+    pub fn is_resend(&self) -> bool {
+        self.attempt().is_some_and(|attempt| attempt.is_resend)
+    }
+
+    fn attempt(&self) -> Option<&Attempt> {
+        match &self.state {
+            State::Open(attempt) => Some(attempt),
+            State::Done(_) => None,
         }
-    }
-
-    pub fn done(&self, call: CallId, done: Done) -> Self {
-        Self { facts: self.facts.clone(), call, state: State::Done(done) }
-    }
-
-    pub fn in_phase(&self, phase: Phase) -> Self {
-        self.with_attempt(|attempt| attempt.phase = phase)
-    }
-
-    pub fn with_attempt(&self, change: impl FnOnce(&mut Attempt)) -> Self {
-        let mut record = self.clone();
-        if let State::Open(attempt) = &mut record.state {
-            change(attempt);
-        }
-        record
     }
 }
 
-impl Facts {
-    /// The UTC day of its creation, counted from the epoch. Only that day's quota is given back.
+impl RecordMeta {
+    /// The UTC day of its creation, counted from the epoch. Only that day's quota is refunded.
     pub fn day(&self) -> u64 {
         self.created / DAY
     }
 
     pub fn method_and_path(&self) -> (&str, &str) {
-        let request = std::str::from_utf8(&self.request).unwrap_or_default();
-        request.split_once(' ').unwrap_or_default()
-    }
-}
-
-impl Attempt {
-    /// How long until an attempt that has been unknown for `age` is certainly over.
-    pub fn quiet_in(&self, age: Duration, recovery: &Recovery) -> Duration {
-        match self.phase {
-            Phase::Quiet => Duration::ZERO,
-            Phase::Running | Phase::Unknown => recovery.resend_after.0.saturating_sub(age),
-        }
-    }
-
-    /// Whether the write may be sent again once it is quiet. `absent` is what a lookup said.
-    pub fn may_resend(&self, recovery: &Recovery, absent: bool) -> bool {
-        let resumable = self.checkpoint.is_some() && recovery.checkpoints;
-        resumable
-            || match recovery.on_unknown {
-                OnUnknown::Hold => false,
-                OnUnknown::ResendIfAbsent => absent,
-                OnUnknown::Resend => true,
-            }
+        let line = std::str::from_utf8(&self.request_line).unwrap_or_default();
+        line.split_once(' ').unwrap_or_default()
     }
 }

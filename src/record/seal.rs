@@ -7,11 +7,13 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::{Buf, Bytes};
 use chacha20poly1305::{
     KeyInit, XChaCha20Poly1305,
-    aead::{self, Aead},
+    aead::{
+        Aead, {self},
+    },
 };
 
 use super::{Unreadable, encoding::array};
-use crate::digest::RecordId;
+use crate::base::digest::RecordId;
 
 const PLAIN: u8 = 0;
 const SEALED: u8 = 1;

@@ -1,35 +1,60 @@
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
-use http::StatusCode;
+use http::{
+    StatusCode,
+    header::{COOKIE, HOST},
+};
 
 use super::*;
-use crate::{headers::from_pairs, internals};
+use crate::{
+    base::{digest::RecordId, headers::from_pairs},
+    internals,
+    request::Scheme,
+};
 
 const ID: RecordId = RecordId([9; 16]);
 const TTL: Duration = Duration::from_secs(3600);
+const TOKEN: Token = Token([6; 16]);
 const SECOND: Duration = Duration::from_secs(1);
 
-/// What every record of version 1 starts with, after its version, revision and kind.
-const FACTS: &str = "
+/// What every record has after its kind and its optional fields.
+const META: &str = "
     0101010101010101010101010101010101010101010101010101010101010101
     0202020202020202020202020202020202020202020202020202020202020202
     03030303030303030303030303030303 04040404040404040404040404040404
     00006b49d200 00000036ee80 000007 504f5354202f61 05050505050505050505050505050505";
 
 fn running() -> Record {
-    let facts = Facts {
-        fingerprint: Digest([1; 32]),
+    let meta = RecordMeta {
+        fingerprint: Fingerprint::of_format_1(Digest([1; 32])),
         key: Digest([2; 32]),
         caller: CallerId([3; 16]),
         claim: CallId([4; 16]),
         created: 1_800_000_000,
         ttl: TTL,
-        request: "POST /a".into(),
+        request_line: "POST /a".into(),
     };
-    let (phase, token) = (Phase::Running, Token([6; 16]));
-    let attempt =
-        Attempt { phase, token, resent: false, subject: None, reference: None, checkpoint: None };
-    Record { facts, call: CallId([5; 16]), state: State::Open(attempt) }
+    let attempt = Attempt {
+        phase: Phase::Running,
+        token: TOKEN,
+        is_resend: false,
+        lookup_digest: None,
+        reference: None,
+        checkpoint: None,
+    };
+    let (call, foreign) = (CallId([5; 16]), ForeignFields::default());
+    Record { meta, call, state: State::Open(attempt), foreign, ttl_remaining: Some(TTL + SECOND) }
+}
+
+fn running_with(change: impl FnOnce(&mut Attempt)) -> Record {
+    let mut record = running();
+    let State::Open(attempt) = &mut record.state else { unreachable!() };
+    change(attempt);
+    record
+}
+
+fn end(record: &Record, outcome: AttemptOutcome<StoredAnswer>) -> Option<Record> {
+    record.apply(Event::Ended { token: TOKEN, outcome: &outcome }).unwrap()
 }
 
 fn answer() -> Answer {
@@ -47,44 +72,78 @@ fn bytes(digits: &str) -> Bytes {
     hex::decode(digits.split_whitespace().collect::<String>()).unwrap().into()
 }
 
-/// `expected` follows the version and the revision. It is never to be updated.
+/// `expected` follows the format and the nonce. It is never to be updated.
 #[track_caller]
-fn assert_pinned<T: Stored + PartialEq + std::fmt::Debug>(value: T, expected: &str) {
-    let expected = bytes(&format!("01 aaaaaaaaaaaaaaaa {expected}"));
-    assert_eq!(hex::encode(value.encode([0xaa; 8]).1), hex::encode(&expected));
-    assert_eq!(T::decode(expected.clone()), Ok(value));
+fn assert_pinned<T: Stored + PartialEq + fmt::Debug>(value: T, format: u8, expected: &str) {
+    let expected = bytes(&format!("{format:02x} aaaaaaaaaaaaaaaa {expected}"));
+    assert_eq!(hex::encode(value.encode([0xaa; 8])), hex::encode(&expected));
+    let expiry = Expiry { ttl_remaining: value.ttl_remaining(), now: Duration::ZERO };
+    assert_eq!(T::decode(expected.clone(), expiry), Ok(value));
     (0..=expected.len()).for_each(|length| internals::check_record(&expected[..length]));
 }
 
 #[test]
-fn version_1_is_pinned() {
+fn format_1_is_pinned() {
     let token = "06".repeat(16);
-    assert_pinned(running(), &format!("72 {FACTS} {token} 00"));
-    assert_pinned(running().in_phase(Phase::Unknown), &format!("75 {FACTS} {token} 00"));
-
-    let link = ReferenceLink { address: ID, id_field: "id".parse().ok(), ttl: Some(SECOND) };
-    let full = running().in_phase(Phase::Quiet).with_attempt(|attempt| {
-        (attempt.resent, attempt.subject, attempt.reference) = (true, Some([7; 16]), Some(link));
-        attempt.checkpoint = Some(sealer(b"").seal(ID, 0, |out| out.extend(b"paid")));
-    });
-    let (subject, id) = ("07".repeat(16), "09".repeat(16));
+    assert_pinned(running(), 1, &format!("72 {META} {token} 00"));
     assert_pinned(
-        full,
-        &format!("71 {FACTS} {token} 0f {subject} {id} 000002 6964 0000000003e8 00 70616964"),
+        running_with(|it| it.phase = Phase::Unknown),
+        1,
+        &format!("75 {META} {token} 00"),
     );
 
-    let done = Done { recovered: true, ..answer().to_done(false, &sealer(b""), ID) };
-    let payload = "00 000004 6c696e6b 000001 61 000004 6c696e6b 000001 62 000000 6f6b";
-    assert_pinned(running().done(CallId([5; 16]), done), &format!("64 {FACTS} 00c9 01 {payload}"));
+    let link = ReferenceLink { address: ID, id_field: "id".parse().ok(), ttl: Some(SECOND) };
+    let full = running_with(|attempt| {
+        (attempt.phase, attempt.is_resend) = (Phase::Quiet, true);
+        (attempt.lookup_digest, attempt.reference) = (Some(ShortDigest([7; 16])), Some(link));
+        attempt.checkpoint = Some(sealer(b"").seal(ID, 0, |out| out.extend(b"paid")));
+    });
+    let (lookup, id) = ("07".repeat(16), "09".repeat(16));
+    let rest = format!("0f {lookup} {id} 000002 6964 0000000003e8 00 70616964");
+    assert_pinned(full, 1, &format!("71 {META} {token} {rest}"));
 
-    let mut reference = Reference { record: ID, claim: CallId([6; 16]), success: None };
-    assert_pinned(reference.clone(), &format!("70 {id} {token}"));
-    reference.success = Some(Success { at: SECOND, id: "17".into() });
-    assert_pinned(reference, &format!("73 {id} {token} 0000000003e8 3137"));
+    let stored = StoredAnswer { recovered: true, ..answer().seal(false, &sealer(b""), ID) };
+    let done = end(&running(), AttemptOutcome::Answered(stored)).unwrap();
+    let payload = "00 000004 6c696e6b 000001 61 000004 6c696e6b 000001 62 000000 6f6b";
+    assert_pinned(done, 1, &format!("64 {META} 00c9 01 {payload}"));
+
+    let mut reference = Reference::undecided(ID, CallId([6; 16]));
+    assert_pinned(reference.clone(), 1, &format!("70 {id} {token}"));
+    reference.success = Some(reference::Success { at: SECOND, id: "17".into() });
+    assert_pinned(reference, 1, &format!("73 {id} {token} 0000000003e8 3137"));
 }
 
 #[test]
-fn a_sealed_payload_of_version_1_opens() {
+fn format_2_is_pinned() {
+    let mut record = running();
+    let fingerprint = &mut record.meta.fingerprint;
+    (fingerprint.scheme, fingerprint.raw) = (Scheme(2), Some(ShortDigest([8; 16])));
+    fingerprint.scope.headers = vec![HOST, COOKIE];
+    let fields = format!("01 01 02  02 10 {}  03 0c 686f73740a 636f6f6b69650a", "08".repeat(16));
+    assert_pinned(record, 2, &format!("72 {fields} 00 {META} {} 00", "06".repeat(16)));
+}
+
+fn with_fields(fields: &str) -> Result<Record, Unreadable> {
+    let value = format!("02 aaaaaaaaaaaaaaaa 72 {fields} 00 {META} {} 00", "06".repeat(16));
+    Record::decode(bytes(&value), Expiry::NOT_READ)
+}
+
+#[test]
+fn fields_of_a_later_release_are_kept_for_as_long_as_their_tags_say() {
+    let (lasting, while_open) = (format!("3f 8101 {}", "bb".repeat(129)), "7f 02 cccc");
+    let record = with_fields(&format!("{lasting} {while_open}")).unwrap();
+    let has = |record: &Record, field: &str| {
+        hex::encode(record.encode([0; 8])).contains(&hex::encode(bytes(field)))
+    };
+    let unknown = end(&record, AttemptOutcome::Unknown).unwrap();
+    assert!(has(&unknown, &lasting) && has(&unknown, while_open));
+    let stored = answer().seal(false, &sealer(b""), ID);
+    let done = end(&unknown, AttemptOutcome::Answered(stored)).unwrap();
+    assert!(has(&done, &lasting) && !has(&done, while_open));
+}
+
+#[test]
+fn a_sealed_payload_of_format_1_opens() {
     let sealed = Payload(bytes(
         "01 c292e63d5f943c677fa11a16bf00a4d95ce99e400e3fd9f6 edc744d4 44202a3670fa5244782e023e1899f735",
     ));
@@ -93,20 +152,21 @@ fn a_sealed_payload_of_version_1_opens() {
 }
 
 #[test]
-fn a_later_version_kind_or_flag_is_unreadable() {
-    let value = running().encode([0; 8]).1;
-    for (index, byte) in [(0, 2), (9, b'x'), (value.len() - 1, 0x10)] {
+fn a_later_format_kind_flag_or_required_field_is_unreadable() {
+    let value = running().encode([0; 8]);
+    for (index, byte) in [(0, 3), (9, b'x'), (value.len() - 1, 0x10)] {
         let mut later = value.to_vec();
         later[index] = byte;
-        assert_eq!(Record::decode(later.into()), Err(Unreadable));
+        assert_eq!(Record::decode(later.into(), Expiry::NOT_READ), Err(Unreadable));
     }
+    assert_eq!(with_fields("ff 00"), Err(Unreadable));
 }
 
 #[test]
 fn a_sealed_answer_opens_only_with_its_key_at_its_address() {
-    let open = |done: &Done, keys, id| Answer::from_done(done, &sealer(keys), id);
+    let open = |stored: &StoredAnswer, keys, id| stored.open(&sealer(keys), id);
     let (plain, sealed) =
-        [b"" as &[u8], b"AB"].map(|keys| answer().to_done(false, &sealer(keys), ID)).into();
+        [b"" as &[u8], b"AB"].map(|keys| answer().seal(false, &sealer(keys), ID)).into();
     assert_eq!(open(&plain, b"A", ID), Ok(answer()));
     assert_eq!(open(&sealed, b"CA", ID), Ok(answer()));
     assert_eq!(open(&sealed, b"B", ID), Err(Unreadable));
@@ -116,23 +176,37 @@ fn a_sealed_answer_opens_only_with_its_key_at_its_address() {
 
 #[test]
 fn a_lease_lapses_when_only_the_ttl_is_left() {
-    let record = running();
-    let attempt = record.attempt().unwrap();
-    assert_eq!(record.life(SECOND), TTL + SECOND);
-    assert_eq!(record.standing(Some(TTL + SECOND / 1000)), Standing::Running);
-    assert_eq!(record.standing(Some(TTL)), Standing::Unknown { attempt, age: Duration::ZERO });
-    assert_eq!(record.standing(Some(TTL - SECOND)), Standing::Unknown { attempt, age: SECOND });
-    assert_eq!(record.in_phase(Phase::Unknown).life(SECOND), TTL);
+    let status = |left| Record { ttl_remaining: Some(left), ..running() }.status();
+    assert_eq!(status(TTL + SECOND / 1000), RecordStatus::Running);
+    assert_eq!(status(TTL), RecordStatus::Unknown { age: Duration::ZERO });
+    assert_eq!(status(TTL - SECOND), RecordStatus::Unknown { age: SECOND });
+    assert_eq!(end(&running(), AttemptOutcome::Unknown).unwrap().ttl_remaining, Some(TTL));
 }
 
 #[test]
 fn only_a_first_attempt_without_a_checkpoint_frees_its_key() {
-    let resent = running().with_attempt(|attempt| attempt.resent = true);
-    let saved = running().with_attempt(|attempt| attempt.checkpoint = Some(Payload("".into())));
-    for ending in [Ending::NotSent, Ending::Released] {
-        assert_eq!(running().ended(&ending), None);
-        assert_eq!(resent.ended(&ending), Some(resent.in_phase(Phase::Quiet)));
-        assert_eq!(saved.ended(&ending), Some(saved.in_phase(Phase::Quiet)));
+    let phase = |record: Option<Record>| Some(record?.attempt()?.phase);
+    let resent = running_with(|attempt| attempt.is_resend = true);
+    let saved = running_with(|attempt| attempt.checkpoint = Some(Payload("".into())));
+    for outcome in [AttemptOutcome::NotSent, AttemptOutcome::Released] {
+        assert_eq!(end(&running(), outcome.clone()), None);
+        assert_eq!(phase(end(&resent, outcome.clone())), Some(Phase::Quiet));
+        assert_eq!(phase(end(&saved, outcome)), Some(Phase::Quiet));
     }
-    assert_eq!(running().ended(&Ending::Unknown), Some(running().in_phase(Phase::Unknown)));
+    assert_eq!(phase(end(&running(), AttemptOutcome::Unknown)), Some(Phase::Unknown));
+}
+
+#[test]
+fn only_its_owner_changes_a_running_record() {
+    let (token, stored) = (Token([0; 16]), answer().seal(false, &sealer(b""), ID));
+    for (event, conflict) in [
+        (Event::Renewed { token, lease: SECOND }, Conflict::AttemptIsOver),
+        (Event::Ended { token, outcome: &AttemptOutcome::NotSent }, Conflict::AttemptIsOver),
+        (Event::Checkpointed { token, checkpoint: &stored.payload }, Conflict::AttemptIsOver),
+        (Event::LeaseLapsed, Conflict::NotUnknown),
+        (Event::Resolved(stored.clone()), Conflict::NotUnknown),
+        (Event::Released, Conflict::StillRunning),
+    ] {
+        assert_eq!(running().apply(event), Err(conflict));
+    }
 }

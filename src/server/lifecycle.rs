@@ -14,16 +14,16 @@ use tracing::{info, warn};
 
 use super::{
     App,
-    forwarding::Peer,
-    handler,
     listener::{Handled, Handler, Listener, bind},
     reload,
 };
 use crate::{
-    BoxError, admin,
-    config::{CallerPolicy, Config, Listen, Mode, Sources},
+    base::{BoxError, tls},
+    config::{Config, Listen, Sources},
+    policy::Mode,
+    proxy::Peer,
     store::Location,
-    telemetry, tls,
+    telemetry,
 };
 
 const DEFAULT_MAX_THREADS: usize = 4;
@@ -37,31 +37,37 @@ const LAST_ANSWERS: Duration = Duration::from_millis(500);
 /// By then busy clients have been told to leave by an answer, which loses no race with a request.
 const SHED_AFTER: Duration = Duration::from_secs(1);
 
-pub struct Proxy(Arc<App>);
-struct Admin(Arc<App>);
+use crate::{
+    admin::{
+        Admin, {self},
+    },
+    proxy::{
+        Proxy, {self},
+    },
+};
 
-impl Handler for Proxy {
+impl Handler for Arc<Proxy> {
     fn handle(
         &self,
         peer: &Peer,
         request: Request<Incoming>,
     ) -> impl Future<Output = Handled> + use<> {
-        handler::handle(self.0.clone(), peer, request)
+        proxy::handle(self.clone(), peer, request)
     }
 
     fn is_draining(&self) -> bool {
-        self.0.is_draining()
+        self.in_flight.is_draining()
     }
 }
 
-impl Handler for Admin {
+impl Handler for Arc<Admin> {
     fn handle(
         &self,
         _: &Peer,
         request: Request<Incoming>,
     ) -> impl Future<Output = Handled> + use<> {
-        let app = self.0.clone();
-        async { Ok(admin::handle(app, request).await) }
+        let admin = self.clone();
+        async { Ok(admin::handle(admin, request).await) }
     }
 }
 
@@ -96,7 +102,7 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
     let _file_too_large = signal(SignalKind::from_raw(SIGXFSZ))?;
 
     let server = config.settings.server.clone();
-    let tls = server.tls.as_ref().map(tls::server).transpose()?;
+    let tls = server.tls.as_ref().map(|files| tls::server(&files.into())).transpose()?;
     let listen = |Listen(address), setting| {
         bind(address).map_err(|error| format!("cannot listen on {address} ({setting}): {error}"))
     };
@@ -117,9 +123,10 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
     info!("the store is {store}");
     announce(&app, is_default_store);
 
-    let patience = server.header_timeout.0;
-    let admin = Listener::start(admin, Admin(app.clone()), None, patience, TaskTracker::new());
-    let proxy = Listener::start(proxy, Proxy(app.clone()), tls, patience, app.connections.clone());
+    let time_limit = server.header_timeout.0;
+    let admin = Listener::start(admin, app.admin.clone(), None, time_limit, TaskTracker::new());
+    let proxy =
+        Listener::start(proxy, app.proxy.clone(), tls, time_limit, app.proxy.connections.clone());
     tokio::spawn(shed_idle(app.clone(), proxy.clone()));
     tokio::select! {
         _ = terminate.recv() => {}
@@ -129,7 +136,7 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
     stop(&app, &proxy, interrupt).await;
     // Last, because a backend may be saving checkpoints until its writes are over.
     _ = timeout(LAST_ANSWERS, admin.close()).await;
-    app.guard.store.close().await;
+    app.store.close().await;
     info!("stopped");
     Ok(())
 }
@@ -138,30 +145,30 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
 const SIGXFSZ: i32 = 25;
 
 /// An idle connection would bring its next write here long after load balancers have moved on.
-async fn shed_idle(app: Arc<App>, proxy: Arc<Listener<Proxy>>) {
-    app.drain_begun.notified().await;
+async fn shed_idle(app: Arc<App>, proxy: Arc<Listener<Arc<Proxy>>>) {
+    app.proxy.in_flight.drain_begun().await;
     sleep(SHED_AFTER).await;
     proxy.shed();
 }
 
-async fn stop(app: &App, proxy: &Listener<Proxy>, mut interrupt: Signal) {
+async fn stop(app: &App, proxy: &Listener<Arc<Proxy>>, mut interrupt: Signal) {
     info!("draining");
-    let patience = app.settings.server.drain_timeout.0;
+    let time_limit = app.settings.server.drain_timeout.0;
     let drain = async {
         // A write that was accepted late would be left too little time to finish.
-        _ = timeout(patience / 6, app.drain()).await;
+        _ = timeout(time_limit / 6, app.proxy.in_flight.drain()).await;
         proxy.close().await;
-        app.drain().await;
+        app.proxy.in_flight.drain().await;
     };
     let is_drained = tokio::select! {
-        drained = timeout(patience, drain) => drained.is_ok(),
+        drained = timeout(time_limit, drain) => drained.is_ok(),
         _ = interrupt.recv() => false,
     };
     if !is_drained {
         warn!("no longer waiting; any write that is still open becomes unknown");
         proxy.stop.cancel();
-        app.guard.abandon();
-        _ = timeout(app.settings.store.timeout.0 * 2, app.drain()).await;
+        app.proxy.guard.abandon();
+        _ = timeout(app.settings.store.timeout.0 * 2, app.proxy.in_flight.drain()).await;
         _ = timeout(LAST_ANSWERS, proxy.close()).await;
     }
 }
@@ -169,8 +176,10 @@ async fn stop(app: &App, proxy: &Listener<Proxy>, mut interrupt: Signal) {
 /// Says who counts as one caller, and warns of what would surprise later.
 fn announce(app: &App, is_default_store: bool) {
     let mut described = Vec::new();
-    for route in (app.routes.load().iter().rev()).filter(|route| route.policy.mode != Mode::Off) {
-        let callers = describe(&route.policy.caller);
+    for route in
+        (app.proxy.routes.load().iter().rev()).filter(|route| route.policy.mode != Mode::Off)
+    {
+        let callers = route.policy.caller.to_string();
         if !described.contains(&callers) {
             info!(route = route.label, "{callers}");
             described.push(callers);
@@ -182,23 +191,7 @@ fn announce(app: &App, is_default_store: bool) {
              it ends with the pod; set store.url"
         );
     }
-    if let Err(error) = app.spool.check() {
+    if let Err(error) = app.proxy.spool.check() {
         warn!(%error, "server.spool_dir is not writable; large guarded bodies will be refused");
-    }
-}
-
-fn describe(caller: &CallerPolicy) -> String {
-    let headers = caller.headers.iter().map(|name| format!("header {name}"));
-    let cookies = caller.cookies.iter().map(|name| format!("cookie {name}"));
-    let credentials = headers.chain(cookies).collect::<Vec<_>>().join(", ");
-    match (&caller.jwt, &caller.lookup) {
-        (Some(jwt), _) => {
-            format!("callers are identified by the {} claim of their token", jwt.claim)
-        }
-        (_, Some(lookup)) => {
-            format!("callers are identified by GET {} with {credentials}", lookup.get.path())
-        }
-        _ if credentials.is_empty() => "all requests count as one caller".into(),
-        _ => format!("callers are identified by {credentials}"),
     }
 }

@@ -29,8 +29,11 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::forwarding::Peer;
-use crate::{body::Body, socket::Socket, telemetry::warn_throttled};
+use crate::{
+    base::{body::Body, socket::Socket},
+    proxy::Peer,
+    telemetry::warn_throttled,
+};
 
 const BACKLOG: u32 = 4096;
 /// Limits a request's headers, and how much of a body is buffered in each direction.
@@ -176,10 +179,10 @@ impl<H: Handler> Listener<H> {
         let mut connection =
             pin!((self.http).serve_connection_with_upgrades(TokioIo::new(io), service));
         // hyper's own timeout starts only once it knows the protocol.
-        let mut patience = pin!(sleep(self.header_timeout));
+        let mut time_limit = pin!(sleep(self.header_timeout));
         let is_silent = poll_fn(|cx| match has_spoken.load(Relaxed) {
             true => Poll::Pending,
-            false => patience.as_mut().poll(cx),
+            false => time_limit.as_mut().poll(cx),
         });
         tokio::select! {
             biased;
@@ -209,15 +212,15 @@ mod tests {
 
     impl Handler for Accepting {
         fn handle(&self, _: &Peer, _: Request<Incoming>) -> impl Future<Output = Handled> + use<> {
-            async { Ok(crate::body::bare(StatusCode::CREATED)) }
+            async { Ok(crate::base::body::bare(StatusCode::CREATED)) }
         }
     }
 
     /// What a client hears that connects, is shed `age` later, and sends its first request just then.
     async fn answer_when_shed_at(age: Duration) -> String {
         let address = SocketAddr::from(([127, 0, 0, 1], 0));
-        let (socket, patience) = (bind(address).unwrap(), Duration::from_secs(3600));
-        let listener = Listener::start(socket, Accepting, None, patience, TaskTracker::new());
+        let (socket, time_limit) = (bind(address).unwrap(), Duration::from_secs(3600));
+        let listener = Listener::start(socket, Accepting, None, time_limit, TaskTracker::new());
         let (mut client, server) = duplex(4096);
         tokio::spawn(listener.clone().serve(server, Peer::new(address, false)));
         sleep(age).await;
@@ -226,7 +229,7 @@ mod tests {
 
         _ = client.write_all(b"POST / HTTP/1.1\r\nHost: a\r\n\r\n").await;
         let mut answer = String::new();
-        let closed = timeout(patience / 2, client.read_to_string(&mut answer)).await;
+        let closed = timeout(time_limit / 2, client.read_to_string(&mut answer)).await;
         closed.expect("a shed connection to be closed").unwrap();
         answer
     }

@@ -1,88 +1,82 @@
-//! The process: listeners, the path of each request, reloads and shutdown.
+//! The process: wiring, listeners, reloads and shutdown.
 
-mod call;
-mod cors;
-mod forwarding;
-mod handler;
-mod in_flight;
-mod intake;
 mod lifecycle;
 mod listener;
-mod pass;
 mod reload;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-use self::in_flight::InFlight;
 pub use self::lifecycle::run;
 use crate::{
-    BoxError,
-    body::spool::Spool,
+    admin::Admin,
+    base::{BoxError, body::spool::Spool},
     caller::Callers,
     config::{Config, Settings},
-    guard::{Guard, System},
-    route::Routes,
+    guard::{Guard, InFlight},
+    holds::{Checkpoints, Holds},
+    ledger::{Ledger, System},
+    proxy::{
+        Proxy, {self},
+    },
+    record::Sealer,
     store::Backend,
     telemetry::Metrics,
     upstream::Pool,
 };
 
-/// What all requests share.
-pub struct App {
-    pub settings: Settings,
-    pub guard: Guard<Backend, Pool>,
-    pub metrics: Arc<Metrics>,
-    routes: ArcSwap<Routes>,
-    callers: Callers,
-    spool: Spool,
-    /// What is left of [`intake::PARSING_BUDGET`].
-    parsing: Arc<Semaphore>,
-    in_flight: Arc<InFlight>,
-    /// Client connections, and the tunnels that some of them become.
-    connections: TaskTracker,
-    draining: AtomicBool,
-    drain_begun: Notify,
+/// The parts of a running proxy.
+struct App {
+    settings: Settings,
+    proxy: Arc<Proxy>,
+    admin: Arc<Admin>,
+    store: Backend,
 }
 
 impl App {
     fn new(config: Config) -> Result<Self, BoxError> {
-        let Config { settings, routes, location } = config;
+        let Config { settings, routes, location, .. } = config;
         let Settings { server, upstream, .. } = &settings;
         let metrics = Arc::new(Metrics::new()?);
         let latency = Some(metrics.upstream_latency.clone());
-        let pool = Pool::new(settings.origin.clone(), upstream.clone(), latency)?;
-        let store = Backend::open(location, &settings.store, metrics.clone())?;
+        let pool = Pool::new(settings.origin.clone(), upstream.options(), latency)?;
+        let store = Backend::open(location, &settings.store.options(), metrics.clone())?;
+        let sealer = Sealer::new(&settings.store.encryption_keys);
+        let ledger = Arc::new(Ledger::new(store.clone(), Box::new(System), sealer));
+        let in_flight = InFlight::new(server.max_in_flight.get(), metrics.in_flight.clone());
         let spool_dir = server.spool_dir.clone().unwrap_or_else(std::env::temp_dir);
-        Ok(Self {
-            callers: Callers::new(pool.clone(), upstream.timeout.0),
-            guard: Guard::new(store, pool, Box::new(System), &settings, metrics.clone()),
+        let proxy = Proxy {
+            options: proxy::Options {
+                namespace: settings.store.namespace.clone(),
+                body_timeout: server.body_timeout.0,
+                upstream_timeout: upstream.timeout.0,
+                cors_origins: server.cors_origins.iter().map(ToString::to_string).collect(),
+                call_log: settings.log.calls.then_some(settings.log.format),
+            },
             routes: ArcSwap::from_pointee(routes),
+            guard: Guard::new(ledger.clone(), pool.clone(), settings.guard(), metrics.clone()),
+            upstream: pool.clone(),
+            callers: Callers::new(pool.clone(), upstream.timeout.0),
             spool: Spool::new(spool_dir, server.max_spool.0),
-            parsing: Arc::new(Semaphore::new(intake::PARSING_BUDGET as usize)),
-            in_flight: InFlight::new(server.max_in_flight.get(), metrics.in_flight.clone()),
+            parsing: Arc::new(Semaphore::new(proxy::PARSING_BUDGET as usize)),
+            in_flight: in_flight.clone(),
             connections: TaskTracker::new(),
-            draining: AtomicBool::new(false),
-            drain_begun: Notify::new(),
+            metrics: metrics.clone(),
+        };
+        let admin = Admin {
+            token: settings.admin.token.clone(),
+            is_on_loopback: settings.admin.listen.0.ip().is_loopback(),
+            body_timeout: server.body_timeout.0,
+            drain_timeout: server.drain_timeout.0,
+            holds: Holds::new(ledger.clone(), metrics.clone()),
+            checkpoints: Checkpoints(ledger),
+            upstream: pool,
+            in_flight,
             metrics,
-            settings,
-        })
-    }
-
-    pub fn is_draining(&self) -> bool {
-        self.draining.load(Relaxed)
-    }
-
-    /// Turns unready, and returns when the guarded writes that are in flight now are stored.
-    pub async fn drain(&self) {
-        self.draining.store(true, Relaxed);
-        self.drain_begun.notify_one();
-        self.in_flight.settled().await;
+        };
+        Ok(Self { settings, proxy: proxy.into(), admin: admin.into(), store })
     }
 }

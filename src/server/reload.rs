@@ -5,12 +5,13 @@ use std::{sync::Arc, time::Duration};
 use tokio::{signal::unix::Signal, task::spawn_blocking, time::timeout};
 use tracing::{error, info, warn};
 
-use super::{App, lifecycle::Proxy, listener::Listener};
+use super::{App, listener::Listener};
 use crate::{
-    BoxError,
-    config::{Config, Mode, Settings, Sources, Tls},
-    route::Routes,
-    tls,
+    base::{BoxError, tls},
+    config::{Config, Settings, Sources, Tls},
+    policy::Mode,
+    proxy::Proxy,
+    request::Routes,
 };
 
 const CERTIFICATE_INTERVAL: Duration = Duration::from_secs(1);
@@ -18,14 +19,14 @@ const CERTIFICATE_INTERVAL: Duration = Duration::from_secs(1);
 /// Reloads the file on SIGHUP, and the certificate whenever its files change. Never returns.
 pub async fn watch(
     app: Arc<App>,
-    listener: Arc<Listener<Proxy>>,
+    listener: Arc<Listener<Arc<Proxy>>>,
     sources: Sources,
     mut hangup: Signal,
 ) {
     let (mut files, mut contents) = (app.settings.server.tls.clone(), None);
     let (mut is_file_good, mut is_certificate_good) = (true, true);
     loop {
-        app.metrics.reload_success.set((is_file_good && is_certificate_good).into());
+        app.proxy.metrics.reload_success.set((is_file_good && is_certificate_good).into());
         if timeout(CERTIFICATE_INTERVAL, hangup.recv()).await.is_ok() {
             let reloaded = reload(&app, sources.clone()).await;
             is_file_good = reloaded.is_ok();
@@ -40,7 +41,7 @@ pub async fn watch(
         let latest = spawn_blocking(read(files.clone())).await.ok();
         if latest != contents {
             let is_change = std::mem::replace(&mut contents, latest).is_some();
-            let acceptor = tls::server(files);
+            let acceptor = tls::server(&files.into());
             is_certificate_good = acceptor.is_ok();
             match acceptor.map(|new| listener.tls.store(Some(Arc::new(new)))) {
                 Ok(()) if is_change => info!("reloaded the certificate"),
@@ -54,8 +55,8 @@ pub async fn watch(
 /// Returns where the certificate is now.
 async fn reload(app: &App, sources: Sources) -> Result<Option<Tls>, BoxError> {
     let Config { settings, routes, .. } = spawn_blocking(move || Config::load(&sources)).await??;
-    let old = app.routes.swap(Arc::new(routes));
-    let readdressed = readdressed(&old, &app.routes.load());
+    let old = app.proxy.routes.swap(Arc::new(routes));
+    let readdressed = readdressed(&old, &app.proxy.routes.load());
     if !readdressed.is_empty() || settings.store.namespace != app.settings.store.namespace {
         warn!(
             routes = ?readdressed,
@@ -76,8 +77,7 @@ fn readdressed(old: &Routes, new: &Routes) -> Vec<String> {
     let mut labels = Vec::new();
     for route in old.iter().chain(new.iter()) {
         let [old, new] = [old, new].map(|routes| routes.covering(route));
-        let is_changed =
-            old.policy.addressing() != new.policy.addressing() || !old.spells_like(new);
+        let is_changed = !old.policy.addresses_like(&new.policy) || !old.spells_like(new);
         if old.policy.mode == Mode::Enforce && is_changed && !labels.contains(&route.label) {
             labels.push(route.label.clone());
         }

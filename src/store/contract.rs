@@ -12,7 +12,10 @@ use tempfile::TempDir;
 use tokio::{task::JoinSet, time::sleep};
 
 use super::*;
-use crate::config::{Config, Sources};
+use crate::{
+    base::revision::revision_of,
+    config::{Config, Sources},
+};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -42,7 +45,7 @@ on_each_store! {
         let store = place.open("a");
         assert_eq!(store.insert(at(1), put("first", None)).await.unwrap(), None);
         assert_eq!(store.insert(at(1), put("second", None)).await.unwrap().unwrap(), "first");
-        assert_eq!(store.read(at(1)).await.unwrap().unwrap().life, None);
+        assert_eq!(store.read(at(1)).await.unwrap().unwrap().ttl_remaining, None);
         assert!(store.read(at(2)).await.unwrap().is_none());
     }
 
@@ -53,7 +56,7 @@ on_each_store! {
             racers.spawn(async move {
                 let inserted = store.insert(at(1), put("the first value", None)).await.unwrap();
                 let next = Some(put("its successor", None));
-                let swapped = store.swap(at(1), stamp_of(b"the first value"), next).await.unwrap();
+                let swapped = store.swap(at(1), revision_of(b"the first value"), next).await.unwrap();
                 (inserted.is_none(), swapped)
             });
         }
@@ -61,54 +64,54 @@ on_each_store! {
         assert_eq!([inserted, swapped].map(|wins| wins.iter().filter(|&&won| won).count()), [1, 1]);
     }
 
-    async fn a_swap_needs_the_stamp(place) {
-        let (store, stamp) = (place.open("a"), stamp_of(b"revision1"));
-        assert!(!store.swap(at(1), stamp, Some(put("new", None))).await.unwrap());
-        assert!(!store.swap(at(1), stamp_of(b""), Some(put("new", None))).await.unwrap());
+    async fn a_swap_needs_the_revision(place) {
+        let (store, revision) = (place.open("a"), revision_of(b"revision1"));
+        assert!(!store.swap(at(1), revision, Some(put("new", None))).await.unwrap());
+        assert!(!store.swap(at(1), revision_of(b""), Some(put("new", None))).await.unwrap());
         store.insert(at(1), put("revision1 and more", Some(HOUR))).await.unwrap();
-        assert!(!store.swap(at(1), stamp_of(b"revision2"), None).await.unwrap());
-        assert!(store.swap(at(1), stamp, Some(put("short", None))).await.unwrap());
-        assert!(!store.swap(at(1), stamp, None).await.unwrap());
-        assert_eq!(store.read(at(1)).await.unwrap().unwrap().life, None);
-        assert!(store.swap(at(1), stamp_of(b"short"), None).await.unwrap());
+        assert!(!store.swap(at(1), revision_of(b"revision2"), None).await.unwrap());
+        assert!(store.swap(at(1), revision, Some(put("short", None))).await.unwrap());
+        assert!(!store.swap(at(1), revision, None).await.unwrap());
+        assert_eq!(store.read(at(1)).await.unwrap().unwrap().ttl_remaining, None);
+        assert!(store.swap(at(1), revision_of(b"short"), None).await.unwrap());
         assert!(store.read(at(1)).await.unwrap().is_none());
     }
 
     async fn any_bytes_come_back_whole(place) {
         let store = place.open("a");
         let value: Bytes = (0..=255).cycle().take(1 << 20).collect();
-        store.insert(at(1), Put { value: value.clone(), life: None }).await.unwrap();
+        store.insert(at(1), Put { value: value.clone(), ttl: None }).await.unwrap();
         assert!(store.read(at(1)).await.unwrap().unwrap().value == value);
         assert!(store.insert(at(1), put("other", None)).await.unwrap() == Some(value));
     }
 
-    async fn a_life_runs_down_by_the_stores_clock(place) {
+    async fn a_ttl_runs_down_by_the_stores_clock(place) {
         let store = place.open("a");
         store.insert(at(1), put("lasting", Some(HOUR))).await.unwrap();
         let before = store.read(at(1)).await.unwrap().unwrap();
         store.insert(at(2), put("fleeting", Some(Duration::from_millis(50)))).await.unwrap();
         until(async || store.read(at(2)).await.unwrap().is_none()).await;
-        assert!(!store.swap(at(2), stamp_of(b"fleeting"), None).await.unwrap());
+        assert!(!store.swap(at(2), revision_of(b"fleeting"), None).await.unwrap());
         assert_eq!(store.insert(at(2), put("again", None)).await.unwrap(), None);
         let after = store.read(at(1)).await.unwrap().unwrap();
-        assert!(HOUR / 2 < after.life.unwrap() && after.life < before.life && before.life <= Some(HOUR));
+        assert!(HOUR / 2 < after.ttl_remaining.unwrap() && after.ttl_remaining < before.ttl_remaining && before.ttl_remaining <= Some(HOUR));
         assert!(after.now >= before.now + Duration::from_millis(40));
     }
 
-    async fn a_tally_counts_each_claim_once_and_keeps_its_limit(place) {
-        let (store, tally) = (place.open("a"), Address(Space::Tallies, RecordId([1; 16])));
-        let add = async |claim, amount| store.add_share(tally, CallId([claim; 16]), amount, 10).await.unwrap();
+    async fn a_counter_counts_each_claim_once_and_keeps_its_limit(place) {
+        let (store, counter) = (place.open("a"), Address(Space::Counters, RecordId([1; 16])));
+        let add = async |claim, amount| store.charge(counter, CallId([claim; 16]), amount, 10).await.unwrap();
         assert_eq!([add(1, 6).await, add(1, 6).await, add(1, 2).await], [true; 3]);
         assert_eq!([add(2, 5).await, add(2, 3).await, add(2, 5).await, add(2, 4).await], [false, true, false, true]);
         for claim in [1, 1, 9] {
-            store.remove_share(tally, CallId([claim; 16])).await.unwrap();
+            store.refund(counter, CallId([claim; 16])).await.unwrap();
         }
         assert_eq!([add(3, 7).await, add(3, 6).await, add(4, 1).await], [false, true, false]);
     }
 
-    async fn a_tally_is_exact_in_the_petabytes(place) {
-        let (store, tally) = (place.open("a"), Address(Space::Tallies, RecordId([1; 16])));
-        let add = async |claim, amount| store.add_share(tally, CallId([claim; 16]), amount, 1 << 52).await.unwrap();
+    async fn a_counter_is_exact_in_the_petabytes(place) {
+        let (store, counter) = (place.open("a"), Address(Space::Counters, RecordId([1; 16])));
+        let add = async |claim, amount| store.charge(counter, CallId([claim; 16]), amount, 1 << 52).await.unwrap();
         assert_eq!([add(1, (1 << 52) - 1).await, add(2, 1).await, add(3, 1).await], [true, true, false]);
     }
 
@@ -128,7 +131,7 @@ on_each_store! {
         while pages == 0 || cursor.is_some() {
             let page = store.scan(cursor).await.unwrap();
             for (id, entry) in page.entries {
-                assert!((HEAD_SIZE..3000).contains(&entry.value.len()) && entry.life.is_some());
+                assert!((HEAD_SIZE..3000).contains(&entry.value.len()) && entry.ttl_remaining.is_some());
                 found.insert(id);
             }
             (cursor, pages) = (page.next, pages + 1);
@@ -169,9 +172,7 @@ async fn an_embedded_store_of_version_1_opens() {
     rusqlite::Connection::open(&place.url).unwrap().execute_batch(version_1).unwrap();
     let store = place.open("a");
     assert_eq!(store.read(at(1)).await.unwrap().unwrap().value, "kept");
-    assert!(
-        !store.add_share(Address(Space::Tallies, at(1).1), CallId([1; 16]), 1, 5).await.unwrap()
-    );
+    assert!(!store.charge(Address(Space::Counters, at(1).1), CallId([1; 16]), 1, 5).await.unwrap());
 }
 
 #[tokio::test]
@@ -192,7 +193,7 @@ async fn redis_keys_keep_their_layout() {
     let place = Place::redis().await;
     let store = place.open("shop");
     store.insert(at(0xab), put("kept", None)).await.unwrap();
-    store.add_share(Address(Space::Tallies, at(1).1), CallId([b'c'; 16]), 7, 9).await.unwrap();
+    store.charge(Address(Space::Counters, at(1).1), CallId([b'c'; 16]), 7, 9).await.unwrap();
     let mut connection = ::redis::Client::open(&*place.url).unwrap().get_connection().unwrap();
     let mut read = ::redis::pipe();
     read.get("shop:r:000000000000000000000000000000ab");
@@ -241,7 +242,11 @@ impl Place {
         let store = format!("url = '{}', namespace = '{namespace}', timeout = '30s'", self.url);
         let text = format!("upstream.url = 'http://unused'\nstore = {{ {store} }}");
         let config = Config::parse(&text, &Sources::default()).unwrap();
-        Backend::open(config.location, &config.settings.store, Metrics::new().unwrap().into())
+        Backend::open(
+            config.location,
+            &config.settings.store.options(),
+            Metrics::new().unwrap().into(),
+        )
     }
 }
 
@@ -258,8 +263,8 @@ fn at(number: u128) -> Address {
     Address(Space::Records, RecordId(number.to_be_bytes()))
 }
 
-fn put(value: &str, life: Option<Duration>) -> Put {
-    Put { value: value.to_owned().into(), life }
+fn put(value: &str, ttl: Option<Duration>) -> Put {
+    Put { value: value.to_owned().into(), ttl }
 }
 
 async fn until(mut condition: impl AsyncFnMut() -> bool) {

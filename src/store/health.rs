@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::StoreError;
 use crate::{
-    sync::lock,
+    base::sync::lock,
     telemetry::{Metrics, warn_throttled},
 };
 

@@ -1,4 +1,4 @@
-//! A few atomic operations on single keys. The rules that use them are written once, in `guard`.
+//! A few atomic operations on single keys. The rules that use them are written once, in `record`.
 
 #[cfg(test)]
 mod contract;
@@ -13,8 +13,10 @@ use tokio::time::Instant;
 
 use self::{health::Health, redis::Redis, sqlite::Sqlite};
 use crate::{
-    config,
-    digest::{CallId, RecordId},
+    base::{
+        digest::{CallId, RecordId},
+        revision::Revision,
+    },
     telemetry::Metrics,
 };
 
@@ -22,30 +24,31 @@ use crate::{
 pub const HEAD_SIZE: usize = 2048;
 /// About how many entries one step of a scan looks at.
 const SCAN_STEP: usize = 200;
-/// A tally outlasts its UTC day by more than a day.
-const TALLY_LIFE: Duration = Duration::from_secs(49 * 3600);
+/// A quota counter outlasts its UTC day by more than a day.
+const COUNTER_TTL: Duration = Duration::from_secs(49 * 3600);
 
 /// Every operation is safe to repeat, since one that failed may still have run.
 pub trait Store: Send + Sync + 'static {
     /// Stores a value if there is none; otherwise returns the one that is there, which is this
     /// very value if the operation was repeated.
-    fn insert(&self, at: Address, put: Put) -> impl Reply<Option<Bytes>>;
+    fn insert(&self, at: Address, put: Put) -> impl StoreFuture<Option<Bytes>>;
 
-    fn read(&self, at: Address) -> impl Reply<Option<Entry>>;
+    fn read(&self, at: Address) -> impl StoreFuture<Option<Entry>>;
 
-    /// Replaces the value, or with `None` deletes it, if it still has this stamp.
-    fn swap(&self, at: Address, stamp: Stamp, put: Option<Put>) -> impl Reply<bool>;
+    /// Replaces the value, or with `None` deletes it, if it still has this revision.
+    fn swap(&self, at: Address, revision: Revision, put: Option<Put>) -> impl StoreFuture<bool>;
 
     /// Waits until the value is on as many replicas as configured. `false` if it has changed.
-    fn replicate(&self, at: Address, stamp: Stamp) -> impl Reply<bool>;
+    fn replicate(&self, at: Address, revision: Revision) -> impl StoreFuture<bool>;
 
-    /// Raises `claim`'s share of a tally to `amount`, unless the total would then pass `limit`.
-    fn add_share(&self, at: Address, claim: CallId, amount: u64, limit: u64) -> impl Reply<bool>;
+    /// Raises what `claim` is charged on a quota counter to `amount`, unless the total would then pass `limit`.
+    fn charge(&self, at: Address, claim: CallId, amount: u64, limit: u64)
+    -> impl StoreFuture<bool>;
 
-    fn remove_share(&self, at: Address, claim: CallId) -> impl Reply<()>;
+    fn refund(&self, at: Address, claim: CallId) -> impl StoreFuture<()>;
 
     /// One step through [`Space::Records`]. An entry that exists throughout comes at least once.
-    fn scan(&self, cursor: Option<String>) -> impl Reply<Page>;
+    fn scan(&self, cursor: Option<String>) -> impl StoreFuture<Page>;
 
     /// When this process last found the store failing.
     fn last_failure(&self) -> Option<Instant> {
@@ -53,9 +56,9 @@ pub trait Store: Send + Sync + 'static {
     }
 }
 
-pub trait Reply<T>: Future<Output = Result<T, StoreError>> + Send {}
+pub trait StoreFuture<T>: Future<Output = Result<T, StoreError>> + Send {}
 
-impl<T, F: Future<Output = Result<T, StoreError>> + Send> Reply<T> for F {}
+impl<T, F: Future<Output = Result<T, StoreError>> + Send> StoreFuture<T> for F {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address(pub Space, pub RecordId);
@@ -66,29 +69,21 @@ pub enum Space {
     /// Enforced records, and references.
     Records = b'r',
     Observed = b'o',
-    Tallies = b'q',
-}
-
-/// The start of a value, which differs from one write to the next.
-pub type Stamp = [u8; 9];
-
-/// Pads a value that is too short to have one, so that even that can be deleted.
-pub fn stamp_of(value: &[u8]) -> Stamp {
-    std::array::from_fn(|index| value.get(index).copied().unwrap_or(0))
+    Counters = b'q',
 }
 
 #[derive(Clone, Debug)]
 pub struct Put {
     pub value: Bytes,
     /// `None` keeps it for ever.
-    pub life: Option<Duration>,
+    pub ttl: Option<Duration>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub value: Bytes,
     /// What remains of its time to live.
-    pub life: Option<Duration>,
+    pub ttl_remaining: Option<Duration>,
     /// The store's clock, as time since the epoch.
     pub now: Duration,
 }
@@ -105,16 +100,17 @@ pub enum StoreError {
     /// The operation may have run, or may run yet.
     #[error("{0}")]
     MaybeApplied(String),
-    #[error("{}", crate::record::Unreadable)]
+    #[error("a stored value cannot be read or decrypted")]
     Unreadable,
     #[error("the cursor is not one that this store gave out")]
     BadCursor,
 }
 
-impl From<crate::record::Unreadable> for StoreError {
-    fn from(_: crate::record::Unreadable) -> Self {
-        Self::Unreadable
-    }
+pub struct Options {
+    pub namespace: String,
+    /// The limit of each operation.
+    pub timeout: Duration,
+    pub wait_replicas: u16,
 }
 
 pub enum Location {
@@ -132,8 +128,9 @@ impl fmt::Display for Location {
 }
 
 /// The configured store, with each operation measured.
+#[derive(Clone)]
 pub struct Backend {
-    kind: Kind,
+    kind: Arc<Kind>,
     health: Arc<Health>,
 }
 
@@ -146,24 +143,24 @@ impl Backend {
     /// Redis need not be up yet.
     pub fn open(
         location: Location,
-        settings: &config::Store,
+        options: &Options,
         metrics: Arc<Metrics>,
     ) -> Result<Self, String> {
         let health = Health::new(metrics);
         let kind = match location {
             Location::Embedded { path, .. } => {
-                Kind::Embedded(Sqlite::open(&path, settings, health.clone()).map_err(|cause| {
+                Kind::Embedded(Sqlite::open(&path, options, health.clone()).map_err(|cause| {
                     format!("cannot open the store {}: {cause}", path.display())
                 })?)
             }
-            Location::Redis(target) => Kind::Redis(Redis::new(*target, settings, health.clone())),
+            Location::Redis(target) => Kind::Redis(Redis::new(*target, options, health.clone())),
         };
-        Ok(Self { kind, health })
+        Ok(Self { kind: Arc::new(kind), health })
     }
 
     /// Leaves the embedded store as a single file.
     pub async fn close(&self) {
-        if let Kind::Embedded(store) = &self.kind {
+        if let Kind::Embedded(store) = &*self.kind {
             store.close().await;
         }
     }
@@ -173,7 +170,7 @@ macro_rules! delegate {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
         async fn $name(&self, $($argument: $type),*) -> Result<$output, StoreError> {
             let started = Instant::now();
-            let result = match &self.kind {
+            let result = match &*self.kind {
                 Kind::Embedded(store) => store.$name($($argument),*).await,
                 Kind::Redis(store) => store.$name($($argument),*).await,
             };
@@ -187,9 +184,9 @@ impl Store for Backend {
     delegate! {
         fn insert(at: Address, put: Put) -> Option<Bytes>;
         fn read(at: Address) -> Option<Entry>;
-        fn swap(at: Address, stamp: Stamp, put: Option<Put>) -> bool;
-        fn add_share(at: Address, claim: CallId, amount: u64, limit: u64) -> bool;
-        fn remove_share(at: Address, claim: CallId) -> ();
+        fn swap(at: Address, revision: Revision, put: Option<Put>) -> bool;
+        fn charge(at: Address, claim: CallId, amount: u64, limit: u64) -> bool;
+        fn refund(at: Address, claim: CallId) -> ();
         fn scan(cursor: Option<String>) -> Page;
     }
 
@@ -197,11 +194,11 @@ impl Store for Backend {
         self.health.last_failure()
     }
 
-    async fn replicate(&self, at: Address, stamp: Stamp) -> Result<bool, StoreError> {
-        match &self.kind {
+    async fn replicate(&self, at: Address, revision: Revision) -> Result<bool, StoreError> {
+        match &*self.kind {
             Kind::Redis(store) if store.waits_for_replicas() => {
                 let started = Instant::now();
-                let result = Box::pin(store.replicate(at, stamp)).await;
+                let result = Box::pin(store.replicate(at, revision)).await;
                 self.health.operated(started, result.as_ref().err());
                 result
             }
@@ -210,7 +207,7 @@ impl Store for Backend {
     }
 }
 
-/// Whole milliseconds, and never none, which stores would take for "expired" or refuse.
-fn millis(life: Duration) -> i64 {
-    (life.as_millis() as i64).max(1)
+/// Rounds down to milliseconds, but not to zero, which stores take for "expired" or refuse.
+fn millis(ttl: Duration) -> i64 {
+    (ttl.as_millis() as i64).max(1)
 }

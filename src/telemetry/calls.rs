@@ -10,8 +10,8 @@ use std::{
 
 use http::{HeaderValue, StatusCode};
 
-use crate::{
-    config::LogFormat,
+use super::LogFormat;
+use crate::base::{
     digest::{CallId, CallerId, Digest, RecordId},
     outcome::Outcome,
 };

@@ -2,7 +2,9 @@
 //! reader costs lines and never stalls a request.
 
 use std::{
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     sync::{
         Condvar, Mutex, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -13,13 +15,19 @@ use std::{
 use tracing::{Level, warn};
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::{config::LogFormat, sync::lock};
+use crate::base::sync::lock;
 
 /// About 20,000 lines of the call log.
 const MAX_BUFFERED: usize = 8 << 20;
 /// Lines gather for this long, so that under load one write carries many.
 const GATHER: Duration = Duration::from_millis(5);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
 
 struct Buffer {
     lines: Vec<u8>,

@@ -7,7 +7,7 @@ use prometheus::{
     TextEncoder, core::Collector,
 };
 
-use crate::{outcome::Outcome, route::Route, sync::lock};
+use crate::base::{outcome::Outcome, sync::lock};
 
 const BUCKETS: [f64; 14] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
@@ -33,8 +33,16 @@ pub struct Metrics {
 }
 
 /// A route's request counters, each looked up by its labels only the first time.
-#[derive(Default)]
-pub struct RouteCounters([OnceLock<IntCounter>; Outcome::COUNT]);
+pub struct RouteCounters {
+    label: String,
+    requests: [OnceLock<IntCounter>; Outcome::COUNT],
+}
+
+impl RouteCounters {
+    pub fn new(label: &str) -> Self {
+        Self { label: label.into(), requests: Default::default() }
+    }
+}
 
 impl Metrics {
     #[rustfmt::skip]
@@ -79,9 +87,9 @@ impl Metrics {
         Ok(metrics)
     }
 
-    pub fn request(&self, route: &Route, outcome: Outcome) {
+    pub fn request(&self, route: &RouteCounters, outcome: Outcome) {
         let labels = [&route.label, outcome.as_str()];
-        let counter = &route.counters.0[outcome.index()];
+        let counter = &route.requests[outcome.index()];
         (counter.get_or_init(|| self.requests.with_label_values(&labels))).inc();
     }
 

@@ -6,7 +6,7 @@ mod metrics;
 
 pub use self::{
     calls::CallLine,
-    log::{Throttle, flush, start},
+    log::{LogFormat, Throttle, flush, start},
     metrics::{Metrics, RouteCounters},
 };
 

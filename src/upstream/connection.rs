@@ -22,7 +22,7 @@ use tokio::{
 };
 
 use super::UpstreamError;
-use crate::body::Body;
+use crate::base::body::Body;
 
 /// Limits an answer's headers, and how much of a body is buffered in each direction.
 const MAX_BUFFER: usize = 64 << 10;

@@ -6,43 +6,21 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue, Request, Response,
-    header::{
-        ACCEPT, AUTHORIZATION, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, COOKIE, HOST,
-    },
+    header::{ACCEPT, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH},
     uri::PathAndQuery,
 };
 
 use super::Upstream;
-use crate::{
-    BoxError,
-    body::{self, Body, coding::Coding},
-    config::Policy,
-    headers::{FORWARDED_HOST, FORWARDED_PROTO},
+use crate::base::{
+    BoxError, body,
+    body::{Body, MAX_JSON, coding::Coding},
 };
-
-/// The most of an answer that is searched for a field.
-pub const MAX_JSON: u64 = 4 << 20;
-
-/// The headers of a request that a lookup on its behalf carries.
-pub fn lookup_headers(policy: &Policy, request: &HeaderMap) -> HeaderMap {
-    // Without the forwarding headers, many backends would redirect to https.
-    let always = [HOST, COOKIE, FORWARDED_PROTO, FORWARDED_HOST];
-    let bearer = policy.caller.jwt.as_ref().map(|_| AUTHORIZATION);
-    let listed = policy.caller.headers.iter().chain(&policy.compare.headers);
-    let mut headers = HeaderMap::new();
-    for name in (always.iter().chain(&bearer)).chain(listed.map(|header| &header.0)) {
-        // `extend` replaces, so a name that is listed twice is not sent twice.
-        let values = request.get_all(name).iter().cloned();
-        headers.extend(values.map(|v| (name.clone(), v)).collect::<HeaderMap>());
-    }
-    headers
-}
 
 pub async fn lookup(
     upstream: &impl Upstream,
     target: PathAndQuery,
     headers: HeaderMap,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<Response<Bytes>, BoxError> {
     let mut request = Request::new(body::empty());
     *request.uri_mut() = target.into();
@@ -51,14 +29,14 @@ pub async fn lookup(
     for (name, value) in [(ACCEPT, "application/json"), (CACHE_CONTROL, "no-cache")] {
         (request.headers_mut().entry(name)).or_insert(HeaderValue::from_static(value));
     }
-    fetch(upstream, request, patience).await
+    fetch(upstream, request, time_limit).await
 }
 
 /// Sends a request and reads its whole answer, decoded.
 pub async fn fetch(
     upstream: &impl Upstream,
     request: Request<Body>,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<Response<Bytes>, BoxError> {
     let exchange = async {
         let response = upstream.send(upstream.connect().await?, request).await?;
@@ -70,6 +48,6 @@ pub async fn fetch(
         let body = body.ok_or("the answer is cut off, damaged or larger than 4 MiB")?;
         Ok(Response::from_parts(head, body))
     };
-    let answer = tokio::time::timeout(patience, exchange).await;
+    let answer = tokio::time::timeout(time_limit, exchange).await;
     answer.map_err(|_| "no answer came in time")?
 }

@@ -5,14 +5,40 @@ mod lookup;
 mod origin;
 mod pool;
 
+use std::{path::PathBuf, time::Duration};
+
 use http::{Request, Response};
 
 pub use self::{
-    lookup::{MAX_JSON, fetch, lookup, lookup_headers},
+    lookup::{fetch, lookup},
     origin::Origin,
     pool::Pool,
 };
-use crate::body::Body;
+use crate::base::body::Body;
+
+#[derive(Clone)]
+pub struct Options {
+    pub ca_file: Option<PathBuf>,
+    pub host: HostHeader,
+    pub timeout: Duration,
+    pub late_timeout: Duration,
+    pub idle_timeout: Duration,
+}
+
+/// Whose `Host` header a request is sent with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HostHeader {
+    Preserve,
+    Upstream,
+}
+
+impl Options {
+    /// For a server that is asked a question now and then, such as an issuer or the admin port.
+    pub fn occasional(timeout: Duration) -> Self {
+        let (host, idle_timeout) = (HostHeader::Upstream, Duration::ZERO);
+        Self { ca_file: None, host, timeout, late_timeout: timeout, idle_timeout }
+    }
+}
 
 /// Connecting is its own step so that a lease can be checked after it, just before sending.
 pub trait Upstream: Send + Sync + 'static {

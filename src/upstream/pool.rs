@@ -24,13 +24,12 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use super::{
-    Origin, Upstream, UpstreamError,
+    HostHeader, Options, Origin, Upstream, UpstreamError,
     connection::{Connection, describe, no_wake},
 };
-use crate::{
+use crate::base::{
     BoxError,
     body::{Body, NextFrame},
-    config::{self, HostHeader},
     headers,
     socket::Socket,
     sync::lock,
@@ -38,6 +37,7 @@ use crate::{
 };
 
 const MAX_IDLE: usize = 2048;
+const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
@@ -45,7 +45,7 @@ pub struct Pool(Arc<Shared>);
 struct Shared {
     origin: Origin,
     tls: Option<TlsConnector>,
-    settings: config::Upstream,
+    options: Options,
     latency: Option<Histogram>,
     /// Each with the time of its last status: however long the body took to read, the upstream may
     /// have been done by then. The one that came back last is at the end.
@@ -55,15 +55,15 @@ struct Shared {
 impl Pool {
     pub fn new(
         origin: Origin,
-        settings: config::Upstream,
+        options: Options,
         latency: Option<Histogram>,
     ) -> Result<Self, String> {
-        let tls = (origin.is_tls()).then(|| tls::client(settings.ca_file.as_deref()));
-        let period = settings.idle_timeout.0;
+        let tls = (origin.is_tls()).then(|| tls::client(options.ca_file.as_deref()));
+        let period = options.idle_timeout;
         let shared = Arc::new(Shared {
             origin,
             tls: tls.transpose()?,
-            settings,
+            options,
             latency,
             idle: Mutex::default(),
         });
@@ -73,9 +73,9 @@ impl Pool {
         Ok(Self(shared))
     }
 
-    /// Whether the origin accepts a connection within `patience`.
-    pub async fn is_listening(&self, patience: Duration) -> bool {
-        matches!(timeout(patience, self.0.open_socket()).await, Ok(Ok(_)))
+    /// Whether the origin accepts a connection within `time_limit`.
+    pub async fn is_listening(&self, time_limit: Duration) -> bool {
+        matches!(timeout(time_limit, self.0.open_socket()).await, Ok(Ok(_)))
     }
 }
 
@@ -89,7 +89,8 @@ impl Upstream for Pool {
                 return Ok(connection);
             }
         }
-        let opening = Box::pin(timeout(self.0.settings.connect_timeout(), self.0.open()));
+        let opening =
+            Box::pin(timeout(self.0.options.timeout.min(MAX_CONNECT_TIME), self.0.open()));
         let opened = opening.await.unwrap_or(Err("connecting timed out".into()));
         opened.map_err(|e| UpstreamError::NotSent(format!("{}: {}", self.0.origin, describe(&*e))))
     }
@@ -99,12 +100,12 @@ impl Upstream for Pool {
         mut connection: Connection,
         mut request: Request<Body>,
     ) -> Result<Response<Body>, UpstreamError> {
-        let Shared { origin, settings, .. } = &*self.0;
+        let Shared { origin, options, .. } = &*self.0;
         let fields = request.headers_mut();
-        if settings.host == HostHeader::Upstream || !fields.contains_key(HOST) {
+        if options.host == HostHeader::Upstream || !fields.contains_key(HOST) {
             fields.insert(HOST, origin.authority.clone());
         }
-        if settings.idle_timeout.0.is_zero() {
+        if options.idle_timeout.is_zero() {
             (fields.entry(CONNECTION)).or_insert(HeaderValue::from_static("close"));
         }
         let started = Instant::now();
@@ -144,13 +145,13 @@ impl Shared {
 
     /// The most recently used, which the upstream is the least likely to be closing.
     fn take_idle(&self) -> Option<Connection> {
-        let fresh = |(since, _): &mut (Instant, _)| since.elapsed() < self.settings.idle_timeout.0;
+        let fresh = |(since, _): &mut (Instant, _)| since.elapsed() < self.options.idle_timeout;
         lock(&self.idle).pop_back_if(fresh).map(|(_, idle)| idle)
     }
 
     fn put_idle(&self, since: Instant, connection: Connection) {
         let mut idle = lock(&self.idle);
-        if idle.len() < MAX_IDLE && since.elapsed() < self.settings.idle_timeout.0 {
+        if idle.len() < MAX_IDLE && since.elapsed() < self.options.idle_timeout {
             idle.push_back((since, connection));
         }
     }
@@ -217,7 +218,7 @@ impl Drop for AnswerBody {
                 };
                 runtime.spawn(async move {
                     let idle = poll_fn(|cx| connection.poll_idle(cx));
-                    if timeout(pool.settings.late_timeout.0, idle).await == Ok(true) {
+                    if timeout(pool.options.late_timeout, idle).await == Ok(true) {
                         pool.put_idle(answered, connection);
                     }
                 });

@@ -19,10 +19,10 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::reply::{Reply, is_from_replica, parse, without_arguments};
+use super::reply::{RedisReply, is_from_replica, parse, without_arguments};
 use crate::{
+    base::sync::lock,
     store::{StoreError, millis},
-    sync::lock,
 };
 
 /// The least time between two attempts to connect to a server that is down or is no primary.
@@ -45,7 +45,7 @@ struct Waiting {
     size: usize,
     /// Whether the node is still importing the key's slot, and wants `ASKING` first.
     asking: bool,
-    reply: oneshot::Sender<Reply>,
+    reply: oneshot::Sender<RedisReply>,
 }
 
 /// The task behind a [`Link`], which ends with it.
@@ -75,7 +75,7 @@ impl Link {
         command: Cmd,
         asking: bool,
         deadline: Instant,
-    ) -> impl Future<Output = Reply> {
+    ) -> impl Future<Output = RedisReply> {
         let length =
             |argument| if let Arg::Simple(bytes) = argument { <[u8]>::len(bytes) } else { 0 };
         let size = command.args_iter().map(length).sum();
@@ -118,7 +118,7 @@ impl Driver {
         &mut self,
         mut connection: MultiplexedConnection,
         batch: &mut Vec<Waiting>,
-    ) -> Result<Vec<Reply>, StoreError> {
+    ) -> Result<Vec<RedisReply>, StoreError> {
         let mut pipeline = Pipeline::with_capacity(batch.len() + 1);
         batch.retain(|waiting| {
             let command = lock(&waiting.command).take_if(|_| !waiting.reply.is_closed());
@@ -188,11 +188,11 @@ impl Driver {
 
     async fn within<T>(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         work: impl Future<Output = RedisResult<T>>,
     ) -> Result<T, String> {
         let address = self.client.get_connection_info().addr();
-        match timeout(patience, work).await {
+        match timeout(time_limit, work).await {
             Ok(result) => result.map_err(|error| describe(address, &error.to_string())),
             Err(_) => Err(describe(address, "it does not answer")),
         }

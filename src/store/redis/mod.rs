@@ -18,21 +18,21 @@ use redis::{Cmd, FromRedisValue, RedisWrite, Value};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::target::Target;
+pub use self::target::{Access, Layout, Target};
 use self::{
     link::FULL_BATCH,
     reply::parse,
     request::{Form, Lane},
-    scripts::{ADD_SHARE, INSERT, READ, REMOVE_SHARE, SWAP, Script, TOUCH},
+    scripts::{CHARGE, INSERT, READ, REFUND, SWAP, Script, TOUCH},
     topology::Topology,
 };
 use super::{
-    Address, Entry, HEAD_SIZE, Health, Page, Put, SCAN_STEP, Space, Stamp, Store, StoreError,
-    TALLY_LIFE, millis,
+    Address, COUNTER_TTL, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space, Store,
+    StoreError, millis,
 };
-use crate::{
-    config,
+use crate::base::{
     digest::{CallId, RecordId},
+    revision::Revision,
 };
 
 pub struct Redis {
@@ -42,12 +42,12 @@ pub struct Redis {
 }
 
 impl Redis {
-    pub fn new(target: Target, settings: &config::Store, health: Arc<Health>) -> Self {
-        let topology = Arc::new(Topology::new(target, settings));
+    pub fn new(target: Target, options: &Options, health: Arc<Health>) -> Self {
+        let topology = Arc::new(Topology::new(target, options));
         Self {
             _watcher: AbortOnDropHandle::new(tokio::spawn(topology.clone().watch(health))),
             topology,
-            namespace: settings.namespace.clone(),
+            namespace: options.namespace.clone(),
         }
     }
 
@@ -101,37 +101,42 @@ impl Store for Redis {
         Ok(found.map(entry))
     }
 
-    async fn swap(&self, at: Address, stamp: Stamp, put: Option<Put>) -> Result<bool, StoreError> {
+    async fn swap(
+        &self,
+        at: Address,
+        revision: Revision,
+        put: Option<Put>,
+    ) -> Result<bool, StoreError> {
         let arguments = |script: &mut Cmd| {
-            script.arg(&stamp[..]);
+            script.arg(&revision[..]);
             put.iter().for_each(|put| _ = write_put(script, put));
         };
         let is_large = put.as_ref().is_some_and(|put| put.value.len() >= FULL_BATCH);
         self.script(if is_large { Lane::Bulk } else { Lane::Main }, &SWAP, at, arguments).await
     }
 
-    async fn replicate(&self, at: Address, stamp: Stamp) -> Result<bool, StoreError> {
-        let arguments = |script: &mut Cmd| _ = script.arg(&stamp[..]);
+    async fn replicate(&self, at: Address, revision: Revision) -> Result<bool, StoreError> {
+        let arguments = |script: &mut Cmd| _ = script.arg(&revision[..]);
         self.script(Lane::Replicated, &TOUCH, at, arguments).await
     }
 
-    async fn add_share(
+    async fn charge(
         &self,
         at: Address,
         claim: CallId,
         amount: u64,
         limit: u64,
     ) -> Result<bool, StoreError> {
-        let life = millis(TALLY_LIFE);
+        let ttl = millis(COUNTER_TTL);
         let arguments = |script: &mut Cmd| {
-            script.arg(&claim.0[..]).arg(amount).arg(limit).arg(life);
+            script.arg(&claim.0[..]).arg(amount).arg(limit).arg(ttl);
         };
-        self.script(Lane::Main, &ADD_SHARE, at, arguments).await
+        self.script(Lane::Main, &CHARGE, at, arguments).await
     }
 
-    async fn remove_share(&self, at: Address, claim: CallId) -> Result<(), StoreError> {
+    async fn refund(&self, at: Address, claim: CallId) -> Result<(), StoreError> {
         let arguments = |script: &mut Cmd| _ = script.arg(&claim.0[..]);
-        self.script(Lane::Main, &REMOVE_SHARE, at, arguments).await
+        self.script(Lane::Main, &REFUND, at, arguments).await
     }
 
     /// The cursor is a shard's number and that shard's own cursor.
@@ -177,13 +182,13 @@ impl Store for Redis {
 /// The arguments of a `SET` after its key.
 fn write_put<'c>(command: &'c mut Cmd, put: &Put) -> &'c mut Cmd {
     command.reserve_space_for_args([put.value.len(), 2, 20]);
-    command.arg(&put.value[..]).arg(put.life.map(|life| ("PX", millis(life))))
+    command.arg(&put.value[..]).arg(put.ttl.map(|ttl| ("PX", millis(ttl))))
 }
 
-fn entry((value, life, seconds, micros): (Vec<u8>, i64, u64, u64)) -> Entry {
+fn entry((value, ttl, seconds, micros): (Vec<u8>, i64, u64, u64)) -> Entry {
     Entry {
         value: value.into(),
-        life: u64::try_from(life).ok().map(Duration::from_millis),
+        ttl_remaining: u64::try_from(ttl).ok().map(Duration::from_millis),
         now: Duration::from_secs(seconds) + Duration::from_micros(micros),
     }
 }

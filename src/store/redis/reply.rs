@@ -6,7 +6,7 @@ use crate::store::StoreError;
 
 /// An error reply is `Ok` here. It shows that nothing was changed: a server that is full or
 /// read-only refuses a script at its first write.
-pub type Reply = Result<Value, StoreError>;
+pub type RedisReply = Result<Value, StoreError>;
 
 pub fn parse<T: FromRedisValue>(reply: Value) -> Result<T, StoreError> {
     match reply {

@@ -6,7 +6,7 @@ use redis::{Cmd, ServerErrorKind, Value};
 use tokio::time::Instant;
 
 use super::{
-    reply::{Reply, is_from_replica, refusal},
+    reply::{RedisReply, is_from_replica, refusal},
     topology::Topology,
 };
 use crate::store::StoreError;
@@ -38,7 +38,7 @@ impl Topology {
         key: &[u8],
         mut form: Form,
         command: impl Fn(Form) -> Cmd,
-    ) -> Reply {
+    ) -> RedisReply {
         let deadline = Instant::now() + self.timeout;
         let mut node = match self.known_primary(key) {
             Some(node) => node,
@@ -76,7 +76,7 @@ impl Topology {
                 return Ok(reply);
             };
             if is_from_replica(&reply) {
-                self.doubt_informant();
+                self.ask_another_source();
             }
             match error.kind() {
                 Some(ServerErrorKind::NoScript) => form = Form::ScriptSource,

@@ -30,8 +30,8 @@ impl Script {
     }
 }
 
-/// Leaves a script unless the value has the stamp in `ARGV[1]`, padded as `stamp_of` pads.
-const IF_STAMPED: &str = r"
+/// Leaves a script unless the value has the revision in `ARGV[1]`, padded as `revision_of` pads.
+const IF_REVISION: &str = r"
     local head = redis.call('GETRANGE', KEYS[1], '0', '8')
     if head ~= ARGV[1] and (head .. string.rep('\0', 9 - #head) ~= ARGV[1]
         or redis.call('EXISTS', KEYS[1]) == 0) then return 0 end";
@@ -46,22 +46,22 @@ pub static INSERT: LazyLock<Script> = LazyLock::new(|| {
 });
 pub static READ: LazyLock<Script> = LazyLock::new(|| {
     Script::new(&[r"
-        local life, time = redis.call('PTTL', KEYS[1]), redis.call('TIME')
-        if life == -2 then return false end
-        return {redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), life, time[1], time[2]}"])
+        local ttl, time = redis.call('PTTL', KEYS[1]), redis.call('TIME')
+        if ttl == -2 then return false end
+        return {redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), ttl, time[1], time[2]}"])
 });
 pub static SWAP: LazyLock<Script> = LazyLock::new(|| {
     let swap = r"
         if ARGV[2] then redis.call('SET', KEYS[1], unpack(ARGV, 2)) else redis.call('DEL', KEYS[1]) end
         return 1";
-    Script::new(&[IF_STAMPED, swap])
+    Script::new(&[IF_REVISION, swap])
 });
-/// Writes the value's stamp over itself. `WAIT` covers only its own connection's writes, but
+/// Writes the value's revision over itself. `WAIT` covers only its own connection's writes, but
 /// replicas apply writes in order, so one that has this write has the value too.
 pub static TOUCH: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(&[IF_STAMPED, "redis.call('SETRANGE', KEYS[1], '0', head) return 1"])
+    Script::new(&[IF_REVISION, "redis.call('SETRANGE', KEYS[1], '0', head) return 1"])
 });
-pub static ADD_SHARE: LazyLock<Script> = LazyLock::new(|| {
+pub static CHARGE: LazyLock<Script> = LazyLock::new(|| {
     Script::new(&[r"
         local held = redis.call('HMGET', KEYS[1], ARGV[1], 'total')
         local more = ARGV[2] - (held[1] or 0)
@@ -72,7 +72,7 @@ pub static ADD_SHARE: LazyLock<Script> = LazyLock::new(|| {
         redis.call('PEXPIRE', KEYS[1], ARGV[4])
         return 1"])
 });
-pub static REMOVE_SHARE: LazyLock<Script> = LazyLock::new(|| {
+pub static REFUND: LazyLock<Script> = LazyLock::new(|| {
     Script::new(&[r"
         local held = redis.call('HGET', KEYS[1], ARGV[1])
         if not held then return 0 end

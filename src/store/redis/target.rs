@@ -1,16 +1,13 @@
 //! Which Redis to use, and how to open a connection to any of its nodes.
 
-use std::fmt;
+use std::{fmt, path::PathBuf};
 
 use redis::{
     Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo,
     TlsCertificates, io::tcp::TcpSettings,
 };
 
-use crate::{
-    config::{Secret, Store},
-    tls,
-};
+use crate::base::{text::Secret, tls};
 
 pub struct Target {
     pub(super) layout: Layout,
@@ -22,7 +19,18 @@ pub struct Target {
     ca: Option<Vec<u8>>,
 }
 
-pub(super) enum Layout {
+/// Where Redis is, and what it takes to be let in.
+pub struct Access {
+    pub layout: Layout,
+    pub urls: Vec<Secret>,
+    pub username: Option<Secret>,
+    pub password: Option<Secret>,
+    pub sentinel_password: Option<Secret>,
+    pub ca_file: Option<PathBuf>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Layout {
     Single,
     Sentinel { master: String },
     Cluster,
@@ -30,38 +38,38 @@ pub(super) enum Layout {
 
 impl Target {
     /// No error repeats a URL, which may hold a password.
-    pub fn new(settings: &Store, urls: &[Secret]) -> Result<Self, String> {
-        let seeds: Option<Vec<ConnectionInfo>> = urls.iter().map(parse_url).collect();
+    pub fn new(access: &Access) -> Result<Self, String> {
+        let seeds: Option<Vec<ConnectionInfo>> = access.urls.iter().map(parse_url).collect();
         let seeds = seeds.filter(|seeds| !seeds.is_empty()).ok_or(
             "must be like redis://host:6379 or rediss://user:password@host:6380/0, \
              with any punctuation in the password percent-encoded",
         )?;
         let uses_tls = matches!(seeds[0].addr(), ConnectionAddr::TcpTls { .. });
-        if settings.ca_file.is_some() && !uses_tls {
+        if access.ca_file.is_some() && !uses_tls {
             return Err("must be rediss:// when store.ca_file is set".into());
         }
-        let from_url = match settings.sentinel {
-            Some(_) => RedisConnectionInfo::default(),
-            None => seeds[0].redis_settings().clone(),
+        let from_url = match access.layout {
+            Layout::Sentinel { .. } => RedisConnectionInfo::default(),
+            Layout::Single | Layout::Cluster => seeds[0].redis_settings().clone(),
         };
-        if settings.cluster && from_url.db() != 0 {
+        if access.layout == Layout::Cluster && from_url.db() != 0 {
             return Err("must not name a database, since a cluster has only one".into());
         }
         let mut target = Self {
-            layout: match &settings.sentinel {
-                Some(sentinel) => Layout::Sentinel { master: sentinel.master.clone() },
-                None if settings.cluster => Layout::Cluster,
-                None => Layout::Single,
-            },
+            layout: access.layout.clone(),
             seeds: Vec::new(),
-            data: with_credentials(from_url, &settings.username, &settings.password),
+            data: with_credentials(from_url, &access.username, &access.password),
             uses_tls,
-            ca: settings.ca_file.as_deref().map(tls::read).transpose()?,
+            ca: access.ca_file.as_deref().map(tls::read).transpose()?,
         };
         for seed in seeds {
-            let credentials = match &settings.sentinel {
-                Some(own) => with_credentials(seed.redis_settings().clone(), &None, &own.password),
-                None => target.data.clone(),
+            let credentials = match access.layout {
+                Layout::Sentinel { .. } => with_credentials(
+                    seed.redis_settings().clone(),
+                    &None,
+                    &access.sentinel_password,
+                ),
+                Layout::Single | Layout::Cluster => target.data.clone(),
             };
             let client = target.client(seed.addr().clone(), credentials)?;
             target.seeds.push(client);

@@ -22,9 +22,8 @@ use super::{
     target::{Layout, Target},
 };
 use crate::{
-    config,
-    store::{Health, StoreError},
-    sync::lock,
+    base::sync::lock,
+    store::{Health, Options, StoreError},
     telemetry::Metrics,
 };
 
@@ -46,7 +45,7 @@ pub struct Topology {
     /// In the order of their slots. Empty until a sentinel or the cluster has answered.
     shards: watch::Sender<Vec<Shard>>,
     check_requested: Notify,
-    informant_doubted: AtomicBool,
+    source_is_stale: AtomicBool,
 }
 
 struct Shard {
@@ -55,10 +54,10 @@ struct Shard {
 }
 
 impl Topology {
-    pub fn new(target: Target, settings: &config::Store) -> Self {
-        let timeout = settings.timeout.0;
+    pub fn new(target: Target, options: &Options) -> Self {
+        let timeout = options.timeout;
         let seed =
-            |client: &redis::Client| Node::new(client.clone(), timeout, settings.wait_replicas);
+            |client: &redis::Client| Node::new(client.clone(), timeout, options.wait_replicas);
         let seeds: Vec<_> = target.seeds.iter().map(seed).collect();
         let shards = match target.layout {
             Layout::Single => seeds.iter().cloned().map(Shard::whole).collect(),
@@ -67,13 +66,13 @@ impl Topology {
         Self {
             target,
             timeout,
-            wait_replicas: settings.wait_replicas,
+            wait_replicas: options.wait_replicas,
             is_old: AtomicBool::new(false),
             seeds,
             nodes: Mutex::default(),
             shards: watch::Sender::new(shards),
             check_requested: Notify::new(),
-            informant_doubted: AtomicBool::new(false),
+            source_is_stale: AtomicBool::new(false),
         }
     }
 
@@ -111,20 +110,20 @@ impl Topology {
     }
 
     /// For when a supposed primary turns out to be a replica, which answers pings all the same.
-    pub fn doubt_informant(&self) {
-        self.informant_doubted.store(true, Relaxed);
+    pub fn ask_another_source(&self) {
+        self.source_is_stale.store(true, Relaxed);
         self.check_soon();
     }
 
     /// Follows failovers and resharding, and reports the store's health. Never returns.
     pub async fn watch(self: Arc<Self>, health: Arc<Health>) {
         let (mut was_up, mut eviction_checked) = (None, None::<Instant>);
-        // Moves on after each failure, because an informant may be down, cut off or out of date.
-        let mut informant = 0;
+        // Moves on after each failure, because a source may be down, cut off or out of date.
+        let mut source = 0;
         loop {
-            informant += usize::from(self.informant_doubted.swap(false, Relaxed));
-            let (discovered, pinged) = (self.discover(informant).await, self.ping().await);
-            informant += usize::from(discovered.is_err() || pinged.is_err());
+            source += usize::from(self.source_is_stale.swap(false, Relaxed));
+            let (discovered, pinged) = (self.discover(source).await, self.ping().await);
+            source += usize::from(discovered.is_err() || pinged.is_err());
             match &pinged {
                 Ok(()) if was_up != Some(true) => info!("the store is reachable"),
                 Err(error) if was_up != Some(false) => {
@@ -152,12 +151,12 @@ impl Topology {
     }
 
     /// Asks one node where the data is, and says whether the primaries have changed.
-    async fn discover(&self, informant: usize) -> Result<bool, StoreError> {
-        let mut informants = self.seeds.clone();
+    async fn discover(&self, source: usize) -> Result<bool, StoreError> {
+        let mut sources = self.seeds.clone();
         let shards = match &self.target.layout {
             Layout::Single => return Ok(false),
             Layout::Sentinel { master } => {
-                let sentinel = &informants[informant % informants.len()];
+                let sentinel = &sources[source % sources.len()];
                 let mut question = cmd("SENTINEL");
                 let question = question.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
                 let unknown = || format!("the sentinel {} has no {master:?}", sentinel.address());
@@ -166,8 +165,8 @@ impl Topology {
                 vec![Shard::whole(self.node(sentinel, &host, port)?)]
             }
             Layout::Cluster => {
-                informants.extend(self.known_primaries());
-                self.slots(&informants[informant % informants.len()]).await?
+                sources.extend(self.known_primaries());
+                self.slots(&sources[source % sources.len()]).await?
             }
         };
         let addresses = |nodes: Vec<Arc<Node>>| -> Vec<String> {
@@ -183,8 +182,8 @@ impl Topology {
         Ok(primaries != before)
     }
 
-    async fn slots(&self, informant: &Node) -> Result<Vec<Shard>, StoreError> {
-        let ranges: Vec<Vec<Value>> = informant.ask(cmd("CLUSTER").arg("SLOTS")).await?;
+    async fn slots(&self, source: &Node) -> Result<Vec<Shard>, StoreError> {
+        let ranges: Vec<Vec<Value>> = source.ask(cmd("CLUSTER").arg("SLOTS")).await?;
         let mut shards = Vec::new();
         for range in ranges {
             let mut fields = range.into_iter().skip(1);
@@ -192,7 +191,7 @@ impl Topology {
             let mut primary = parse::<Vec<Value>>(fields.next().unwrap_or_default())?.into_iter();
             let host: Option<String> = parse(primary.next().unwrap_or_default())?;
             let primary = self.node(
-                informant,
+                source,
                 &host.unwrap_or_default(),
                 parse(primary.next().unwrap_or_default())?,
             )?;

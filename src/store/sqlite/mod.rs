@@ -9,12 +9,13 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use self::writer::Writer;
 use super::{
-    Address, Entry, HEAD_SIZE, Health, Page, Put, SCAN_STEP, Space, Stamp, Store, StoreError,
-    TALLY_LIFE, millis, stamp_of,
+    Address, COUNTER_TTL, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space, Store,
+    StoreError, millis,
 };
-use crate::{
-    BoxError, config,
+use crate::base::{
+    BoxError,
     digest::{CallId, RecordId},
+    revision::{Revision, revision_of},
 };
 
 /// "idpx", which tells this file from other SQLite databases.
@@ -28,7 +29,7 @@ const SCHEMA: &str = "
         PRIMARY KEY (tally, claim)
     ) WITHOUT ROWID;
     CREATE INDEX IF NOT EXISTS shares_by_expiry ON shares (expires);";
-/// The `claim` of the row that holds a tally's total.
+/// The `claim` of the row that holds a counter's total.
 const TOTAL: &[u8] = b"";
 /// The most expired rows of each table that one transaction removes.
 const PURGE_STEP: usize = 256;
@@ -39,14 +40,9 @@ pub struct Sqlite {
 }
 
 impl Sqlite {
-    pub fn open(
-        path: &Path,
-        settings: &config::Store,
-        health: Arc<Health>,
-    ) -> Result<Self, BoxError> {
+    pub fn open(path: &Path, options: &Options, health: Arc<Health>) -> Result<Self, BoxError> {
         // Answers are private. SQLite gives its side files the same mode.
-        let mut options = OpenOptions::new();
-        options.create(true).append(true).mode(0o600).open(path)?;
+        OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
         let connection = Connection::open(path)?;
         let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
         match (pragma("application_id")?, pragma("user_version")?) {
@@ -63,8 +59,8 @@ impl Sqlite {
              COMMIT;"
         ))?;
         Ok(Self {
-            writer: Writer::start(connection, settings.timeout.0, purge, health)?,
-            namespace: settings.namespace.clone(),
+            writer: Writer::start(connection, options.timeout, purge, health)?,
+            namespace: options.namespace.clone(),
         })
     }
 
@@ -99,10 +95,16 @@ impl Store for Sqlite {
         Ok(found.map(|(_, entry)| entry))
     }
 
-    async fn swap(&self, at: Address, stamp: Stamp, put: Option<Put>) -> Result<bool, StoreError> {
+    async fn swap(
+        &self,
+        at: Address,
+        revision: Revision,
+        put: Option<Put>,
+    ) -> Result<bool, StoreError> {
         let key = self.key(at);
         let swap = move |db: &Connection, now| {
-            let found = read(db, &key, now)?.filter(|(_, entry)| stamp_of(&entry.value) == stamp);
+            let found =
+                read(db, &key, now)?.filter(|(_, entry)| revision_of(&entry.value) == revision);
             let changed = match (found, &put) {
                 (None, _) => 0,
                 (Some((row, _)), None) => {
@@ -117,37 +119,37 @@ impl Store for Sqlite {
         self.writer.run(swap).await
     }
 
-    async fn replicate(&self, _: Address, _: Stamp) -> Result<bool, StoreError> {
+    async fn replicate(&self, _: Address, _: Revision) -> Result<bool, StoreError> {
         Ok(true)
     }
 
-    async fn add_share(
+    async fn charge(
         &self,
         at: Address,
         claim: CallId,
         amount: u64,
         limit: u64,
     ) -> Result<bool, StoreError> {
-        let tally = self.key(at);
+        let counter = self.key(at);
         let add = move |db: &Connection, now| {
-            let more = amount as i64 - share(db, &tally, &claim.0)?;
-            let total = share(db, &tally, TOTAL)? + more;
+            let more = amount as i64 - charged(db, &counter, &claim.0)?;
+            let total = charged(db, &counter, TOTAL)? + more;
             if more > 0 && total <= limit as i64 {
-                set_share(db, &tally, &claim.0, amount as i64, now)?;
-                set_share(db, &tally, TOTAL, total, now)?;
+                set_charged(db, &counter, &claim.0, amount as i64, now)?;
+                set_charged(db, &counter, TOTAL, total, now)?;
             }
             Ok(more <= 0 || total <= limit as i64)
         };
         self.writer.run(add).await
     }
 
-    async fn remove_share(&self, at: Address, claim: CallId) -> Result<(), StoreError> {
-        let tally = self.key(at);
+    async fn refund(&self, at: Address, claim: CallId) -> Result<(), StoreError> {
+        let counter = self.key(at);
         let remove = move |db: &Connection, now| {
-            let held = share(db, &tally, &claim.0)?;
+            let held = charged(db, &counter, &claim.0)?;
             let sql = "DELETE FROM shares WHERE tally = ? AND claim = ?";
-            if db.prepare_cached(sql)?.execute((&tally, &claim.0))? > 0 {
-                set_share(db, &tally, TOTAL, share(db, &tally, TOTAL)? - held, now)?;
+            if db.prepare_cached(sql)?.execute((&counter, &claim.0))? > 0 {
+                set_charged(db, &counter, TOTAL, charged(db, &counter, TOTAL)? - held, now)?;
             }
             Ok(())
         };
@@ -188,35 +190,35 @@ fn entry(row: &Row<'_>, now: i64) -> rusqlite::Result<Entry> {
     let expires: Option<i64> = row.get(1)?;
     Ok(Entry {
         value: row.get::<_, Vec<u8>>(2)?.into(),
-        life: expires.map(|expires| period(expires.saturating_sub(now))),
+        ttl_remaining: expires.map(|expires| period(expires.saturating_sub(now))),
         now: period(now),
     })
 }
 
 fn is_live(entry: &Entry) -> bool {
-    entry.life != Some(Duration::ZERO)
+    entry.ttl_remaining != Some(Duration::ZERO)
 }
 
 fn expiry(put: &Put, now: i64) -> Option<i64> {
-    put.life.map(|life| now + millis(life))
+    put.ttl.map(|ttl| now + millis(ttl))
 }
 
-fn share(db: &Connection, tally: &[u8], claim: &[u8]) -> rusqlite::Result<i64> {
+fn charged(db: &Connection, counter: &[u8], claim: &[u8]) -> rusqlite::Result<i64> {
     let mut select =
         db.prepare_cached("SELECT amount FROM shares WHERE tally = ? AND claim = ?")?;
-    let amount = select.query_row([tally, claim], |row| row.get(0));
+    let amount = select.query_row([counter, claim], |row| row.get(0));
     Ok(amount.optional()?.unwrap_or(0))
 }
 
-fn set_share(
+fn set_charged(
     db: &Connection,
-    tally: &[u8],
+    counter: &[u8],
     claim: &[u8],
     amount: i64,
     now: i64,
 ) -> rusqlite::Result<usize> {
     let mut upsert = db.prepare_cached("INSERT OR REPLACE INTO shares VALUES (?, ?, ?, ?)")?;
-    upsert.execute((tally, claim, amount, now + millis(TALLY_LIFE)))
+    upsert.execute((counter, claim, amount, now + millis(COUNTER_TTL)))
 }
 
 /// Removes some expired rows, and says whether there may be more.

@@ -4,7 +4,9 @@
 use std::{
     sync::{
         Arc,
-        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
+        mpsc::{
+            Receiver, RecvTimeoutError, SyncSender, {self},
+        },
     },
     time::{Duration, Instant, SystemTime},
 };
@@ -13,7 +15,7 @@ use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 use tokio::sync::oneshot;
 
 use crate::{
-    BoxError,
+    base::BoxError,
     store::{Health, StoreError},
 };
 

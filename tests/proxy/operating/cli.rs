@@ -4,7 +4,6 @@ use std::process::Output;
 
 use serde_json::Value;
 
-use super::make_unknown;
 use crate::support::*;
 
 /// The exit code, and all that was printed.
@@ -145,4 +144,14 @@ fn a_resolution_takes_its_body_from_a_file_and_its_token_from_the_environment() 
     command.env("IDEMPROXY_ADMIN", format!("127.0.0.1:{}", proxy.admin_port));
     assert_eq!(printed(command.output().unwrap()).0, 0);
     assert_eq!(proxy.post("held").send().text(), "paid");
+}
+
+#[test]
+fn the_demo_plays_to_its_end() {
+    let output = idemproxy().arg("demo").output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && text.ends_with("Four shipments, four charges.\n"),
+        "{output:?}"
+    );
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::make_unknown;
 use crate::support::*;
 
 const UNIQUE: &str =
@@ -57,18 +56,6 @@ on_both_stores! {
         }
         scene.upstream.release();
         first.join().unwrap().unwrap().assert_fresh(201);
-    }
-
-    fn resolving_decides_the_reference_and_releasing_frees_it(scene) {
-        let proxy = scene.patient(UNIQUE);
-        let id = make_unknown(scene, proxy.post("first"));
-        let answer = json!({"status": 201, "body": r#"{"id": "by hand"}"#});
-        assert_eq!(proxy.admin(&format!("PUT /records/{id}/response")).json(answer).send().status, 204);
-        let duplicate = proxy.post("second").send().assert_error(409, "duplicate_reference");
-        assert_eq!(duplicate.json()["id"], "by hand");
-        assert_eq!(ids(&proxy.records("state=reference")), [duplicate.record()]);
-        assert_eq!(proxy.admin(&format!("DELETE /records/{}", duplicate.record())).send().status, 204);
-        proxy.post("second").send().assert_fresh(201);
     }
 
     fn a_released_record_gives_back_its_quota_and_reference(scene) {

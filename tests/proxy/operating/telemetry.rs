@@ -5,7 +5,6 @@ use std::process::Stdio;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::make_unknown;
 use crate::support::*;
 
 #[test]

@@ -1,7 +1,9 @@
 //! A client that sends exactly what it is told to, each time on a new connection.
 
 use std::{
-    io::{self, BufRead, BufReader, Write},
+    io::{
+        BufRead, BufReader, Write, {self},
+    },
     net::TcpStream,
 };
 

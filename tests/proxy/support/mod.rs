@@ -2,16 +2,23 @@
 
 mod client;
 mod clock;
+mod faults;
+mod kit;
+mod load;
 mod pki;
 mod process;
 mod proxy;
 mod redis;
+mod sink;
+mod steps;
 mod upstream;
 mod wire;
 
 use std::{
     path::{Path, PathBuf},
-    thread::{self, JoinHandle},
+    thread::{
+        JoinHandle, {self},
+    },
     time::{Duration, Instant},
 };
 
@@ -20,10 +27,15 @@ use tempfile::TempDir;
 pub use self::{
     client::{Answer, Request},
     clock::{seconds_to_midnight, stay_clear_of_midnight, unix_time},
+    faults::*,
+    kit::*,
+    load::*,
     pki::Pki,
     process::{Process, free_port},
-    proxy::{Proxy, idemproxy},
+    proxy::{CURRENT, Proxy, idemproxy},
     redis::Redis,
+    sink::Sink,
+    steps::*,
     upstream::{Call, Reply, Upstream, created},
     wire::Headers,
 };

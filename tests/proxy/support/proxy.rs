@@ -19,7 +19,13 @@ pub struct Proxy {
 
 /// The binary, with none of the developer's own `IDEMPROXY_*` settings.
 pub fn idemproxy() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_idemproxy"));
+    without_settings(CURRENT)
+}
+
+pub const CURRENT: &str = env!("CARGO_BIN_EXE_idemproxy");
+
+fn without_settings(program: &str) -> Command {
+    let mut command = Command::new(program);
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("IDEMPROXY_")) {
         command.env_remove(name);
     }
@@ -31,10 +37,14 @@ impl Proxy {
     /// which the file may also read as `${LISTEN}`, `${ADMIN_LISTEN}`, `${UPSTREAM_URL}` and
     /// `${STORE_URL}`. A file that names an `upstream.url` keeps it.
     pub fn new(scene: &Scene, config: &str) -> Self {
-        let (port, admin_port) = (free_port(), free_port());
+        Self::of(CURRENT, scene, config, [free_port(), free_port()])
+    }
+
+    /// The same for another binary, or on given ports.
+    pub fn of(program: &str, scene: &Scene, config: &str, [port, admin_port]: [u16; 2]) -> Self {
         let (listen, admin) = (format!("127.0.0.1:{port}"), format!("127.0.0.1:{admin_port}"));
         let file = scene.file(&format!("{port}.toml"), config);
-        let mut command = idemproxy();
+        let mut command = without_settings(program);
         command.arg("--config").arg(&file).args(["--listen", &listen, "--admin", &admin]);
         command.env("LISTEN", listen).env("ADMIN_LISTEN", admin);
         command.env("UPSTREAM_URL", scene.upstream.url()).current_dir(scene.folder());

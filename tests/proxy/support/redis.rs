@@ -10,7 +10,7 @@ use super::{PATIENCE, Process, free_port, until, until_some};
 pub struct Redis {
     pub port: u16,
     process: Process,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Redis {
@@ -33,7 +33,7 @@ impl Redis {
             Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
         command.current_dir(&folder).arg(file).args(options);
         let process = Process::new(command, folder.path().join("log"));
-        let redis = Self { port, process, _folder: folder };
+        let redis = Self { port, process, folder };
         redis.restart();
         redis
     }
@@ -56,6 +56,10 @@ impl Redis {
 
     pub fn await_sync(&self) {
         until("the replica to catch up", || self.info("master_link_status") == "up");
+    }
+
+    pub fn folder(&self) -> &std::path::Path {
+        self.folder.path()
     }
 
     pub fn url(&self) -> String {

@@ -1,10 +1,14 @@
 //! A scripted upstream that keeps every call.
 
 use std::{
-    io::{self, BufReader, Write},
+    io::{
+        BufReader, Write, {self},
+    },
     net::{Shutdown, TcpListener, TcpStream},
     sync::{Arc, Condvar, Mutex, Weak},
-    thread::{self, JoinHandle},
+    thread::{
+        JoinHandle, {self},
+    },
 };
 
 use serde_json::{Value, json};

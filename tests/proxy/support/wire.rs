@@ -1,6 +1,8 @@
 //! HTTP/1.1 as it is on the wire, with nothing normalised.
 
-use std::io::{self, BufRead, Read};
+use std::io::{
+    BufRead, Read, {self},
+};
 
 /// Names and values in their order and letter case.
 #[derive(Clone, Debug, Default)]

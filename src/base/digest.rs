@@ -1,0 +1,130 @@
+//! SHA-256 digests, and the identifiers cut from them or drawn at random.
+
+use std::{fmt, str::FromStr};
+
+use sha2::{Digest as _, Sha256};
+
+macro_rules! hex_bytes {
+    ($($(#[$doc:meta])* $name:ident[$len:literal];)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub [u8; $len]);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&hex::encode(self.0))
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = hex::FromHexError;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                hex::FromHex::from_hex(text).map(Self)
+            }
+        }
+    )*};
+}
+
+hex_bytes! {
+    /// A whole SHA-256 digest.
+    Digest[32];
+    /// Half of a digest, for what is only ever compared.
+    ShortDigest[16];
+    /// The address of a record or of a reference.
+    RecordId[16];
+    /// Stands for a caller wherever its credentials must not.
+    CallerId[16];
+    /// Names one call to the proxy. The call that made a record also names its claim.
+    CallId[16];
+    /// Proves ownership of one attempt to send a write.
+    Token[16];
+}
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(Sha256::digest(bytes).into())
+    }
+
+    /// The first 128 bits, for what is stored once per record and only ever compared.
+    pub fn short(self) -> [u8; 16] {
+        std::array::from_fn(|i| self.0[i])
+    }
+}
+
+/// Digests a sequence of fields, such that no two sequences share their bytes.
+#[derive(Clone)]
+pub struct Hasher(Sha256);
+
+impl Hasher {
+    /// `domain` keeps digests of different kinds of thing apart.
+    pub fn new(domain: &str) -> Self {
+        let mut hasher = Self(Sha256::new());
+        hasher.field(domain);
+        hasher
+    }
+
+    pub fn field(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        let bytes = bytes.as_ref();
+        self.count(bytes.len()).stream(bytes)
+    }
+
+    /// Announces how many fields follow, or which of several shapes they have.
+    pub fn count(&mut self, count: usize) -> &mut Self {
+        self.stream(&(count as u64).to_be_bytes())
+    }
+
+    /// Appends to the last field, which therefore needs no length.
+    pub fn stream(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.update(bytes);
+        self
+    }
+
+    pub fn finish(&mut self) -> Digest {
+        Digest(self.0.finalize_reset().into())
+    }
+}
+
+/// The value of `X-Idempotency-Attempt`. It carries the record's address, so any replica can
+/// serve it.
+#[derive(Clone, Copy)]
+pub struct AttemptToken(pub RecordId, pub Token);
+
+impl fmt::Display for AttemptToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.0, self.1)
+    }
+}
+
+impl FromStr for AttemptToken {
+    type Err = hex::FromHexError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (id, token) = text.split_at_checked(32).ok_or(Self::Err::InvalidStringLength)?;
+        Ok(Self(id.parse()?, token.parse()?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn moving_a_byte_between_fields_changes_the_digest() {
+        let digest = |a, b| Hasher::new("test").field(a).field(b).finish();
+        assert_ne!(digest("ab", "c"), digest("a", "bc"));
+    }
+
+    #[test]
+    fn an_id_is_read_in_either_case_and_at_its_own_length_only() {
+        let id = RecordId([0xab; 16]);
+        assert_eq!(id.to_string().to_uppercase().parse(), Ok(id));
+        assert!("abab".parse::<RecordId>().is_err());
+    }
+}

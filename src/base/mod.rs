@@ -1,0 +1,15 @@
+//! Small parts that every layer uses: ids, bodies, header names, outcomes, sockets and TLS.
+
+pub mod body;
+pub mod digest;
+pub mod headers;
+pub mod number;
+pub mod one_or_many;
+pub mod outcome;
+pub mod revision;
+pub mod socket;
+pub mod sync;
+pub mod text;
+pub mod tls;
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

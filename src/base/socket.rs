@@ -1,0 +1,135 @@
+//! A TCP connection, as both sides of the proxy want it.
+
+use std::{
+    cell::RefCell,
+    io::{
+        ErrorKind, IoSlice, {self},
+    },
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+/// Copying this much into one buffer costs less than the kernel's `writev`. hyper can do that too,
+/// but then copies bodies of any size, and keeps the room for as long as the connection.
+const JOIN_UP_TO: usize = 8 << 10;
+
+thread_local! {
+    static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct Socket {
+    stream: TcpStream,
+    outlasts_reset: bool,
+    /// The kernel reports a reset only once. Without it, a body that was cut off could look whole.
+    was_reset: bool,
+}
+
+impl Socket {
+    pub fn from_client(stream: TcpStream) -> Self {
+        _ = stream.set_nodelay(true);
+        Self { stream, outlasts_reset: false, was_reset: false }
+    }
+
+    /// A server that refuses an upload early closes without reading it, which resets the
+    /// connection. Its answer is still there to be read, but hyper would give up at the failed
+    /// write and a plain 401 would become an unknown outcome. So such writes are dropped, and the
+    /// read that follows finds either the answer or the end of the connection.
+    pub fn to_upstream(stream: TcpStream) -> Self {
+        Self { outlasts_reset: true, ..Self::from_client(stream) }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let room = buffer.remaining();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        Poll::Ready(match self.was_reset && buffer.remaining() == room {
+            true => Err(ErrorKind::ConnectionReset.into()),
+            false => Ok(()),
+        })
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let length = slices.iter().map(|slice| slice.len()).sum();
+        let stream = Pin::new(&mut self.stream);
+        let written = match slices {
+            [only] => stream.poll_write(cx, only),
+            _ if length <= JOIN_UP_TO => JOINED.with_borrow_mut(|joined| {
+                joined.clear();
+                slices.iter().for_each(|slice| joined.extend_from_slice(slice));
+                stream.poll_write(cx, joined)
+            }),
+            _ => stream.poll_write_vectored(cx, slices),
+        };
+        Poll::Ready(ready!(written).or_else(|error| match error.kind() {
+            kind @ (ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) if self.outlasts_reset => {
+                self.was_reset |= kind == ErrorKind::ConnectionReset;
+                Ok(length)
+            }
+            _ => Err(error),
+        }))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt, Interest},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reset_that_a_write_met_comes_after_the_answer() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (mut socket, mut server) =
+            (Socket::to_upstream(stream), listener.accept().await.unwrap().0);
+        socket.write_all(b"never read").await.unwrap();
+        server.peek(&mut [0]).await.unwrap();
+        server.write_all(b"half an answer").await.unwrap();
+        drop(server);
+        socket.stream.ready(Interest::ERROR).await.unwrap();
+
+        socket.write_all(b"more").await.unwrap();
+        let mut answer = Vec::new();
+        let end = socket.read_to_end(&mut answer).await.map_err(|error| error.kind());
+        assert_eq!((&answer[..], end), (&b"half an answer"[..], Err(ErrorKind::ConnectionReset)));
+    }
+}

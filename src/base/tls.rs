@@ -1,0 +1,77 @@
+//! Certificates and keys, from files to rustls configurations.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig,
+    crypto::aws_lc_rs::default_provider,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+/// A certificate chain and its private key, both in PEM.
+#[derive(Clone, PartialEq)]
+pub struct Identity {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+pub fn server(files: &Identity) -> Result<TlsAcceptor, String> {
+    let chain = certificates(&files.cert)?;
+    let key = PrivateKeyDer::from_pem_slice(&read(&files.key)?);
+    let key = key.map_err(|_| about(&files.key)("holds no unencrypted private key in PEM"))?;
+    let builder = ServerConfig::builder_with_provider(default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().map_err(|e| e.to_string())?;
+    let mut config =
+        builder.with_no_client_auth().with_single_cert(chain, key).map_err(|error| {
+            let (cert, key) = (files.cert.display(), files.key.display());
+            format!("{cert} and {key} are not a usable certificate and its key: {error}")
+        })?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+/// Trusts the certificates in `ca_file`, or without one the system's.
+pub fn client(ca_file: Option<&Path>) -> Result<TlsConnector, String> {
+    let roots = ca_file.map_or_else(system_roots, roots)?;
+    let builder = ClientConfig::builder_with_provider(default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().map_err(|e| e.to_string())?;
+    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+}
+
+pub fn roots(path: &Path) -> Result<RootCertStore, String> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates(path)? {
+        roots.add(certificate).map_err(about(path))?;
+    }
+    Ok(roots)
+}
+
+/// A PEM file's content, without the byte order mark that would hide its first line.
+pub fn read(path: &Path) -> Result<Vec<u8>, String> {
+    let text = std::fs::read_to_string(path).map_err(about(path))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+fn system_roots() -> Result<RootCertStore, String> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if roots.is_empty() {
+        return Err("this system has no CA certificates; install them, or set ca_file".into());
+    }
+    Ok(roots)
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(path)?).collect();
+    let found = found.ok().filter(|found| !found.is_empty());
+    found.ok_or_else(|| about(path)("holds no certificate in PEM"))
+}
+
+fn about<E: fmt::Display>(path: &Path) -> impl Fn(E) -> String {
+    move |cause| format!("{}: {cause}", path.display())
+}

@@ -1,0 +1,114 @@
+//! `idemproxy demo`: a shipping API behind the real proxy, and a client that retries.
+//!
+//! It needs no backend and no Redis, and fails if the courier is paid once too often or too seldom.
+
+mod api;
+mod client;
+mod proxy;
+
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+
+use tokio::{net::TcpListener, runtime, signal, task::JoinSet, time};
+
+use self::{api::Api, client::Answer, proxy::Proxy};
+use crate::base::BoxError;
+
+type Result<T> = std::result::Result<T, BoxError>;
+
+const PARCEL: &str = r#"{"city": "Lisbon", "grams": 5000}"#;
+const RESPELLED: &str = r#"{ "grams":5e3, "city":"\u004cisbon" }"#;
+const OTHER_PARCEL: &str = r#"{"city": "Porto", "grams": 5000}"#;
+const TIME_LIMIT: Duration = Duration::from_secs(120);
+
+pub fn run(out: &mut impl io::Write) -> Result<()> {
+    runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        tokio::select! {
+            biased;
+            _ = signal::ctrl_c() => Err("it was interrupted".into()),
+            result = time::timeout(TIME_LIMIT, play(out)) => result?,
+        }
+    })
+}
+
+async fn play(out: &mut impl io::Write) -> Result<()> {
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let backend = listener.local_addr()?;
+    let proxy = Proxy::start(backend).await?;
+    let api = Arc::new(Api::new(proxy.admin));
+    tokio::spawn(api.clone().serve(listener));
+    writeln!(out, "client -> idemproxy ({}) -> shipping API ({backend})", proxy.address)?;
+    writeln!(out, "The API pays a courier for each shipment that it creates.")?;
+
+    let address = proxy.address;
+    let ship = |key, parcel| client::ship(address, key, parcel);
+
+    writeln!(out, "\n1. A first call")?;
+    writeln!(out, "   POST /shipments, key order-1: {PARCEL}")?;
+    expect(out, &ship("order-1", PARCEL).await?, "201")?;
+    expect_charges(out, &api, 1)?;
+
+    writeln!(out, "\n2. A retry, with the same JSON spelled differently")?;
+    writeln!(out, "   POST /shipments, key order-1: {RESPELLED}")?;
+    expect(out, &ship("order-1", RESPELLED).await?, "201 replayed")?;
+    expect_charges(out, &api, 1)?;
+
+    writeln!(out, "\n3. The same key, reused for another parcel")?;
+    writeln!(out, "   POST /shipments, key order-1: {OTHER_PARCEL}")?;
+    expect(out, &ship("order-1", OTHER_PARCEL).await?, "422 key_reused")?;
+    expect_charges(out, &api, 1)?;
+
+    writeln!(out, "\n4. Fifty duplicates at once")?;
+    writeln!(out, "   POST /shipments, key order-2, 50 times")?;
+    let duplicates: JoinSet<_> = (0..50).map(|_| ship("order-2", PARCEL)).collect();
+    let mut counts = BTreeMap::new();
+    for answer in duplicates.join_all().await {
+        let answer = answer?;
+        *counts.entry((answer.label(), answer.summary())).or_insert(0) += 1;
+    }
+    for ((label, summary), count) in &counts {
+        writeln!(out, "   <- {count:2} x {label}: {summary}")?;
+    }
+    if !counts.values().eq(&[1, 49]) {
+        return Err("expected one first answer and 49 replays".into());
+    }
+    expect_charges(out, &api, 2)?;
+
+    writeln!(out, "\n5. A lost response")?;
+    writeln!(out, "   POST /shipments, key order-3")?;
+    tokio::select! {
+        biased;
+        () = api.next_charge() => writeln!(out, "   The connection drops as the courier is paid.")?,
+        answer = ship("order-3", PARCEL) => return Err(format!("got {}", answer?.label()).into()),
+    }
+    writeln!(out, "   The client retries.")?;
+    expect(out, &ship("order-3", PARCEL).await?, "201 replayed")?;
+    expect_charges(out, &api, 3)?;
+
+    writeln!(out, "\n6. A crash: the API pays, checkpoints the label, and dies before it answers")?;
+    writeln!(out, "   POST /shipments, key order-4")?;
+    api.crash_after_next_checkpoint();
+    let lost = ship("order-4", PARCEL).await?;
+    expect(out, &lost, "502 outcome_unknown")?;
+    expect_charges(out, &api, 4)?;
+    let pause = lost.retry_after().ok_or("expected a Retry-After")?;
+    writeln!(
+        out,
+        "   The client retries after {pause:?}, as told. The API resumes from its checkpoint."
+    )?;
+    time::sleep(pause).await;
+    expect(out, &ship("order-4", PARCEL).await?, "201")?;
+    expect_charges(out, &api, 4)?;
+
+    writeln!(out, "\nFour shipments, four charges.")?;
+    Ok(())
+}
+
+fn expect(out: &mut impl io::Write, answer: &Answer, label: &str) -> Result<()> {
+    writeln!(out, "   <- {}: {}", answer.label(), answer.summary())?;
+    (answer.label() == label).then_some(()).ok_or_else(|| format!("expected {label}").into())
+}
+
+fn expect_charges(out: &mut impl io::Write, api: &Api, count: u32) -> Result<()> {
+    writeln!(out, "   Charges so far: {}", api.charges())?;
+    (api.charges() == count).then_some(()).ok_or_else(|| format!("expected {count} charges").into())
+}

@@ -1,0 +1,90 @@
+//! Turns a route's checked settings into its policy.
+
+use http::StatusCode;
+
+use super::route::*;
+use crate::{base::one_or_many::OneOrMany, policy::*};
+
+impl From<RouteTable> for Policy {
+    fn from(table: RouteTable) -> Self {
+        let RouteTable { key, compare, response, quota, recovery, .. } = table;
+        let error = |(code, ErrorTable { status, body })| (code, CustomError { status, body });
+        Self {
+            mode: table.mode,
+            ttl: table.ttl.0,
+            max_body: table.max_body,
+            wait: table.wait.0,
+            on_store_error: table.on_store_error,
+            dedupe_by: table.dedupe_by.map(Into::into),
+            key: KeyPolicy {
+                headers: key.headers,
+                field: key.field,
+                required: key.required,
+                max_length: key.max_length.get(),
+            },
+            caller: table.caller.into(),
+            compare: ComparePolicy {
+                body: compare.body,
+                ignore_name_case: compare.ignore_name_case,
+                keep_name_case: compare.keep_name_case,
+                ignore_value_case: compare.ignore_value_case,
+                ignore: compare.ignore,
+                ignore_query: compare.ignore_query,
+                headers: compare.headers,
+            },
+            response: ResponsePolicy {
+                unknown: response.unknown,
+                release: response.release,
+                release_if: response.release_if.map(|condition| condition.field),
+                max_size: response.max_size,
+                replay_cookies: response.replay_cookies,
+            },
+            quota: QuotaPolicy {
+                keys_per_day: quota.keys_per_day,
+                bytes_per_day: quota.bytes_per_day,
+            },
+            unique: table.unique.map(|unique| UniquePolicy {
+                name: unique.name,
+                field: unique.field,
+                id: unique.id,
+                exists: unique.exists,
+                ttl: unique.ttl.map(|ttl| ttl.0),
+            }),
+            recovery: RecoveryPolicy {
+                on_unknown: recovery.on_unknown,
+                resend_after: recovery.resend_after.0,
+                checkpoints: recovery.checkpoints,
+                lookup: recovery.lookup.map(|lookup| RecoveryLookup {
+                    get: lookup.get,
+                    select: lookup.select,
+                    status: StatusCode::from_u16(lookup.status).unwrap_or_default(),
+                }),
+            },
+            errors: table.errors.into_iter().map(error).collect(),
+        }
+    }
+}
+
+impl From<CallerTable> for CallerPolicy {
+    fn from(table: CallerTable) -> Self {
+        let named_by = match (table.lookup, table.jwt) {
+            (Some(CallerLookupTable { get, select, cache }), _) => {
+                NamedBy::Lookup(CallerLookup { get, select, cache: cache.0 })
+            }
+            (None, Some(JwtTable { jwks, issuer, audience, claim })) => {
+                NamedBy::Jwt(JwtPolicy { jwks, issuer, audience, claim })
+            }
+            (None, None) => NamedBy::Credentials,
+        };
+        Self { headers: table.headers, cookies: table.cookies, named_by }
+    }
+}
+
+impl From<DedupeByValue> for DedupeBy {
+    fn from(value: DedupeByValue) -> Self {
+        Self(match value.0 {
+            OneOrMany::One(_whole_request) => Vec::new(),
+            OneOrMany::Many(fields) => fields.iter().map(|it| it.as_slice().to_vec()).collect(),
+        })
+    }
+}

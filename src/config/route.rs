@@ -1,0 +1,201 @@
+//! The settings of `[defaults]` and of each `[[route]]`.
+//!
+//! The comments on settings become the JSON Schema and the configuration reference.
+
+use std::{collections::BTreeMap, num::NonZeroUsize};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::Period;
+use crate::{
+    base::{one_or_many::OneOrMany, outcome::Code},
+    policy::{
+        BodyComparison, FieldPath, FieldPattern, Header, Mode, OnStoreError, OnUnknown, Pattern,
+        Size, Statuses, Template,
+    },
+};
+section! {
+    /// How writes are guarded.
+    pub struct RouteTable {
+        /// The writes that a route covers, as `"POST /deals/{id}"` or a list of such; `{*rest}`
+        /// matches a tail. Required in a route, and not allowed in `[defaults]`.
+        #[serde(rename = "match")]
+        patterns: Option<OneOrMany<Pattern>> = None,
+        /// `enforce`; `observe` to forward everything and report what enforcing would catch; `off`.
+        mode: Mode = Mode::Enforce,
+        /// How long a record lasts from when it became `done` or `unknown`.
+        ttl: Period = Period::seconds(86_400),
+        /// The largest guarded body, as sent and as decoded. At most 1GiB.
+        max_body: Size = Size(32 << 20),
+        /// How long a duplicate waits for the first call's answer.
+        wait: Period = Period::seconds(0),
+        /// `reject`, or `forward` to send a write unprotected when the store fails.
+        on_store_error: OnStoreError = OnStoreError::Reject,
+        /// What stands in for a missing key: `"request"`, or a list of field paths, in which an
+        /// inner list means its first field that has a value.
+        dedupe_by: Option<DedupeByValue> = None,
+        key: KeyTable = KeyTable::default(),
+        caller: CallerTable = CallerTable::default(),
+        compare: CompareTable = CompareTable::default(),
+        response: ResponseTable = ResponseTable::default(),
+        quota: QuotaTable = QuotaTable::default(),
+        /// Keeps one business record from being sent twice under different keys.
+        unique: Option<UniqueTable> = None,
+        recovery: RecoveryTable = RecoveryTable::default(),
+        /// Another status or body for one of the proxy's own answers, by its code.
+        errors: BTreeMap<Code, ErrorTable> = BTreeMap::new(),
+    }
+
+    pub struct KeyTable {
+        /// The headers that may carry the key.
+        headers: Vec<Header> = headers(&["Idempotency-Key", "X-Idempotency-Key"]),
+        /// A body field that holds the key when no header does.
+        field: Option<FieldPath> = None,
+        /// Whether a write without a key is refused.
+        required: bool = false,
+        /// The longest key, in characters.
+        max_length: NonZeroUsize = const { NonZeroUsize::new(255).unwrap() },
+    }
+
+    pub struct CallerTable {
+        /// Every header that carries a credential.
+        headers: Vec<Header> = headers(&["Authorization", "X-API-Key", "API-Key", "X-Auth-Token"]),
+        /// Every cookie that carries a credential.
+        cookies: Vec<String> = Vec::new(),
+        /// Names the caller by asking the upstream whom the credentials belong to.
+        lookup: Option<CallerLookupTable> = None,
+        /// Names the caller by a claim of its verified bearer token.
+        jwt: Option<JwtTable> = None,
+    }
+
+    pub struct CompareTable {
+        /// `canonical` compares bodies by meaning, `exact` by their bytes.
+        body: BodyComparison = BodyComparison::Canonical,
+        /// Whether JSON member names and form field names ignore letter case.
+        ignore_name_case: bool = false,
+        /// Paths below which names keep their case all the same.
+        keep_name_case: Vec<FieldPattern> = Vec::new(),
+        /// Paths whose text ignores letter case.
+        ignore_value_case: Vec<FieldPattern> = Vec::new(),
+        /// Paths that are not compared.
+        ignore: Vec<FieldPattern> = Vec::new(),
+        /// Query parameters that are not compared, or `["*"]` for all.
+        ignore_query: Vec<String> = Vec::new(),
+        /// Request headers that must match too.
+        headers: Vec<Header> = Vec::new(),
+    }
+
+    pub struct ResponseTable {
+        /// Statuses that leave the record `unknown`. Wins over `release`.
+        unknown: Vec<Statuses> = statuses(&[502, 504]).collect(),
+        /// Statuses that are not stored, so that the key can run again.
+        release: Vec<Statuses> = [Statuses(500..=599)]
+            .into_iter()
+            .chain(statuses(&[301, 307, 308, 401, 403, 405, 408, 412, 413, 415, 425, 429]))
+            .collect(),
+        /// Releases by what a JSON answer says, whatever its status.
+        release_if: Option<ReleaseIfTable> = None,
+        /// The largest body that is stored. At most 64MiB.
+        max_size: Size = Size(256 << 10),
+        /// Whether `Set-Cookie` is stored and replayed.
+        replay_cookies: bool = false,
+    }
+
+    pub struct QuotaTable {
+        /// New keys per caller and UTC day.
+        keys_per_day: Option<u64> = None,
+        /// Stored response bodies per caller and UTC day.
+        bytes_per_day: Option<Size> = None,
+    }
+
+    pub struct RecoveryTable {
+        /// When an `unknown` write is sent again: `hold` (only from a checkpoint),
+        /// `resend_if_absent` or `resend`.
+        on_unknown: OnUnknown = OnUnknown::Hold,
+        /// The longest that the upstream can go on working once the proxy has lost sight of it.
+        resend_after: Period = Period::seconds(60),
+        /// Whether the backend may save a paid call's result with the proxy.
+        checkpoints: bool = false,
+        /// Asks the upstream whether an `unknown` write took effect.
+        lookup: Option<RecoveryLookupTable> = None,
+    }
+
+    pub struct ErrorTable {
+        /// Replaces the status.
+        status: Option<u16> = None,
+        /// Replaces the body. Its strings may use `{id}`, `{record}` and `{retry_after}`.
+        body: Option<serde_json::Value> = None,
+    }
+}
+
+inline_table! {
+    pub struct CallerLookupTable {
+        /// The path to ask.
+        pub get: Template,
+        /// The field of the reply that names the caller; the whole reply if left out.
+        pub select: Option<FieldPath>,
+        /// How long a reply is remembered for one credential.
+        #[serde(default = "half_a_minute")]
+        pub cache: Period,
+    }
+
+    pub struct JwtTable {
+        /// The URL or file of the issuer's public keys.
+        pub jwks: String,
+        /// What a token's `iss` must be.
+        pub issuer: String,
+        /// What a token's `aud` must include.
+        pub audience: String,
+        /// The claim that names the caller: its name, or a field path.
+        pub claim: FieldPath,
+    }
+
+    pub struct ReleaseIfTable {
+        /// Releases if this field has a value other than `false`, `[]` or `{}`.
+        pub field: FieldPath,
+    }
+
+    pub struct UniqueTable {
+        /// Routes that give the same name share their references.
+        pub name: String,
+        /// The request's field that holds the reference.
+        pub field: FieldPath,
+        /// The answer's field that is kept, and shown to duplicates.
+        pub id: Option<FieldPath>,
+        /// A path with `{id}`. If it answers 404, the reference is free again.
+        pub exists: Option<Template>,
+        /// How long a reference is kept; for ever if left out.
+        pub ttl: Option<Period>,
+    }
+
+    pub struct RecoveryLookupTable {
+        /// The path to ask, with `{body.PATH}`, `{path.NAME}`, `{key}` or `{checkpoint.PATH}`.
+        pub get: Template,
+        /// The part of the reply that becomes the answer; the whole reply if left out.
+        pub select: Option<FieldPath>,
+        /// The status of that answer.
+        #[serde(default = "ok")]
+        pub status: u16,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(transparent)]
+pub struct DedupeByValue(pub(super) OneOrMany<OneOrMany<FieldPath>>);
+
+fn headers(names: &[&str]) -> Vec<Header> {
+    names.iter().filter_map(|name| name.parse().ok()).collect()
+}
+
+fn statuses(codes: &[u16]) -> impl Iterator<Item = Statuses> {
+    codes.iter().map(|&code| Statuses(code..=code))
+}
+
+fn half_a_minute() -> Period {
+    Period::seconds(30)
+}
+
+fn ok() -> u16 {
+    200
+}

@@ -1,0 +1,80 @@
+//! A write whose claim the store did not confirm.
+
+use http::Request;
+use tokio::time::timeout;
+
+use super::{
+    Client, Guard, Reply,
+    attempt::SendError,
+    claim::{Change, Claim},
+};
+use crate::{
+    base::{
+        body::spool::Buffered,
+        outcome::{Code, Outcome},
+    },
+    record::{AttemptOutcome, outcome_of_status},
+    request::Write,
+    store::{Store, StoreError},
+    upstream::Upstream,
+};
+
+pub struct Unclaimed<'g, S, U> {
+    /// The claim, if it may have landed or may land yet.
+    in_doubt: Option<Claim<'g, S, U>>,
+    /// Whether the key is known to have had a record.
+    had_record: bool,
+}
+
+impl<'g, S: Store, U: Upstream> Unclaimed<'g, S, U> {
+    pub fn new(claim: Claim<'g, S, U>, error: &StoreError, had_record: bool) -> Self {
+        Self { in_doubt: matches!(error, StoreError::MaybeApplied(_)).then_some(claim), had_record }
+    }
+
+    /// Refuses the write, or forwards it unprotected where its route says so.
+    pub async fn run(
+        self,
+        guard: &Guard<S, U>,
+        write: &Write,
+        request: Request<Buffered>,
+        mut client: impl Client,
+    ) {
+        let reply = match !self.had_record && guard.goes_unprotected(write) {
+            true => forward(guard, request).await,
+            false => Reply::Refused(Code::StoreUnavailable.into()),
+        };
+        let did_nothing = match &reply {
+            Reply::Forwarded(_, it) => {
+                outcome_of_status::<()>(write, it.status()) == Some(AttemptOutcome::Released)
+            }
+            Reply::Refused(it) => {
+                matches!(it.code, Code::StoreUnavailable | Code::UpstreamUnreachable)
+            }
+            Reply::Replay(..) => false,
+        };
+        client.reply(reply);
+        // If the write may have run, a claim that lands after all becomes unknown, which is true.
+        if let Some(mut claim) = self.in_doubt.filter(|_| did_nothing) {
+            let ended = claim.end(&AttemptOutcome::NotSent).await;
+            if !matches!(ended, Ok(Change::Written | Change::Freed)) {
+                drop(client);
+                claim.end_if_it_lands().await;
+            }
+        }
+    }
+}
+
+async fn forward(guard: &Guard<impl Store, impl Upstream>, request: Request<Buffered>) -> Reply {
+    let exchange = async {
+        let connection = guard.upstream.connect().await?;
+        let sending = guard.upstream.send(connection, request.map(Buffered::into_body));
+        timeout(guard.options.timeout, sending).await.ok().transpose()
+    };
+    match exchange.await.map_err(SendError::from) {
+        Ok(Some(response)) => Reply::Forwarded(Outcome::Passed, response),
+        Ok(None) => Reply::Refused(Code::UpstreamTimeout.into()),
+        Err(SendError::Refused(refusal)) => Reply::Refused(refusal),
+        Err(SendError::Store(_)) => Reply::Refused(Code::StoreUnavailable.into()),
+        Err(SendError::MaybeSent) => Reply::Refused(Code::OutcomeUnknown.into()),
+    }
+}

@@ -1,0 +1,202 @@
+//! Records, references and quota counters in the store: reading them, and writing them back only
+//! if they have not changed.
+//!
+//! The store, the date and randomness are behind traits, so that `simulation` can run this code and
+//! all that is above it, and break them at every step.
+
+pub mod quota;
+pub mod references;
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+
+use self::quota::Quota;
+use crate::{
+    base::{
+        digest::{RecordId, Token},
+        revision::{Revision, revision_of},
+    },
+    record::{Expiry, Record, RecordMeta, Reference, Sealer, Stored, Unreadable},
+    request::ReferenceLink,
+    store::{Address, Entry, HEAD_SIZE, Put, Space, Store, StoreError, StoreFuture},
+};
+
+/// How often a step reads and decides again after losing a race, before it gives up.
+pub const MAX_ROUNDS: usize = 16;
+
+pub struct Ledger<S> {
+    store: S,
+    environment: Box<dyn Environment>,
+    pub sealer: Sealer,
+}
+
+/// The date and randomness.
+pub trait Environment: Send + Sync {
+    /// Time since the epoch. It decides quota days, and never leases.
+    fn now(&self) -> Duration;
+    fn random(&self) -> [u8; 16];
+}
+
+pub struct System;
+
+impl Environment for System {
+    fn now(&self) -> Duration {
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    }
+
+    fn random(&self) -> [u8; 16] {
+        rand::random::<u128>().to_ne_bytes()
+    }
+}
+
+/// A value, and the revision under which it is, or will be, stored.
+#[derive(Clone)]
+pub struct Versioned<T> {
+    pub value: T,
+    pub revision: Revision,
+}
+
+/// Whatever is stored at an address.
+pub enum Item {
+    Record(Box<Record>),
+    Reference(Reference),
+    Unreadable,
+}
+
+impl<S: Store> Ledger<S> {
+    pub fn new(store: S, environment: Box<dyn Environment>, sealer: Sealer) -> Self {
+        Self { store, environment, sealer }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.environment.now()
+    }
+
+    pub fn new_token(&self) -> Token {
+        Token(self.environment.random())
+    }
+
+    pub fn since_store_failure(&self) -> Option<Duration> {
+        self.store.last_failure().map(|at| at.elapsed())
+    }
+
+    pub async fn load<T: Stored>(&self, id: RecordId) -> Result<Option<Versioned<T>>, StoreError> {
+        let entry = self.store.read(address(id)).await?;
+        entry.map(|entry| decode(expiry(&entry), entry.value)).transpose()
+    }
+
+    pub async fn load_item(&self, id: RecordId) -> Result<Option<Versioned<Item>>, StoreError> {
+        let entry = self.store.read(address(id)).await?;
+        Ok(entry.map(|it| Versioned { revision: revision_of(&it.value), value: it.into() }))
+    }
+
+    /// Gives a value its revision before it is sent, since a write that fails may still land.
+    pub fn prepare<T: Stored>(&self, value: T) -> (Versioned<T>, Put) {
+        let random = self.environment.random();
+        let encoded = value.encode(std::array::from_fn(|index| random[index]));
+        let (revision, ttl) = (revision_of(&encoded), value.ttl_remaining());
+        (Versioned { value, revision }, Put { value: encoded, ttl })
+    }
+
+    /// Returns the value that is there instead, which comes without its expiry.
+    pub async fn insert<T: Stored>(
+        &self,
+        at: Address,
+        put: Put,
+    ) -> Result<Option<Versioned<T>>, StoreError> {
+        let ours = revision_of(&put.value);
+        let found = self.store.insert(at, put).await?;
+        // An insert that the store repeated finds its own first run.
+        let found = found.filter(|found| revision_of(found) != ours);
+        found.map(|found| decode(Expiry::NOT_READ, found)).transpose()
+    }
+
+    /// Replaces a value, or with `None` deletes it, if it still has `revision`.
+    pub fn swap(
+        &self,
+        at: Address,
+        revision: Revision,
+        put: Option<Put>,
+    ) -> impl StoreFuture<bool> {
+        self.store.swap(at, revision, put)
+    }
+
+    /// `None` if what is stored no longer has `revision`.
+    pub async fn replace<T: Stored>(
+        &self,
+        id: RecordId,
+        revision: Revision,
+        value: T,
+    ) -> Result<Option<Versioned<T>>, StoreError> {
+        let (next, put) = self.prepare(value);
+        Ok(self.swap(address(id), revision, Some(put)).await?.then_some(next))
+    }
+
+    /// Waits until the value is on as many replicas as configured. `false` if it has changed.
+    pub fn replicate(&self, id: RecordId, revision: Revision) -> impl StoreFuture<bool> {
+        self.store.replicate(address(id), revision)
+    }
+
+    /// One step through all records and references, whose payloads may be cut short.
+    pub async fn scan(
+        &self,
+        cursor: Option<String>,
+    ) -> Result<(Vec<(RecordId, Item)>, Option<String>), StoreError> {
+        let page = self.store.scan(cursor).await?;
+        let mut items = Vec::new();
+        for (id, entry) in page.entries {
+            let is_cut = entry.value.len() >= HEAD_SIZE;
+            items.extend(match entry.into() {
+                // Its optional fields may be longer than what a scan returns.
+                Item::Unreadable if is_cut => self.load_item(id).await?.map(|it| (id, it.value)),
+                item => Some((id, item)),
+            });
+        }
+        Ok((items, page.next))
+    }
+
+    /// Gives back what a claim held, once its key is free. If this fails, the reference is free all
+    /// the same, and a unit of the quota is wasted.
+    pub async fn tidy_up(&self, meta: &RecordMeta, link: Option<&ReferenceLink>, refund: bool) {
+        if let Some(link) = link {
+            _ = references::remove(self, link.address, meta.claim).await;
+        }
+        if refund {
+            _ = quota::refund(self, Quota::Keys, meta).await;
+        }
+    }
+}
+
+impl From<Entry> for Item {
+    fn from(entry: Entry) -> Self {
+        let (expiry, value) = (expiry(&entry), entry.value);
+        let record = Record::decode(value.clone(), expiry).map(|it| Self::Record(Box::new(it)));
+        let item = record.or_else(|_| Reference::decode(value, expiry).map(Self::Reference));
+        item.unwrap_or(Self::Unreadable)
+    }
+}
+
+impl From<Unreadable> for StoreError {
+    fn from(_: Unreadable) -> Self {
+        Self::Unreadable
+    }
+}
+
+/// Where an enforced record or a reference is stored.
+pub fn address(id: RecordId) -> Address {
+    Address(Space::Records, id)
+}
+
+/// The error of a step that has lost [`MAX_ROUNDS`] races.
+pub fn contended() -> StoreError {
+    StoreError::NotApplied("the value changed each time it was read".into())
+}
+
+fn expiry(entry: &Entry) -> Expiry {
+    Expiry { ttl_remaining: entry.ttl_remaining, now: entry.now }
+}
+
+fn decode<T: Stored>(expiry: Expiry, value: Bytes) -> Result<Versioned<T>, StoreError> {
+    Ok(Versioned { revision: revision_of(&value), value: T::decode(value, expiry)? })
+}

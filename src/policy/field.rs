@@ -1,0 +1,89 @@
+//! Paths to the fields of a body.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+/// Records hold the path of a reference's id, and are listed from their first few kilobytes.
+const MAX_PATH: usize = 512;
+/// A dotted path such as `items.0.sku`, in which `*` may stand for any one step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FieldPattern(Arc<str>);
+
+/// A dotted path to exactly one field.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FieldPath(FieldPattern);
+
+impl FieldPattern {
+    pub fn steps(&self) -> impl Iterator<Item = &str> {
+        self.0.split('.')
+    }
+}
+
+impl FieldPath {
+    pub fn pattern(&self) -> &FieldPattern {
+        &self.0
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0.0
+    }
+}
+
+impl FromStr for FieldPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let path = Self(text.trim().into());
+        let fault = if text.len() > MAX_PATH {
+            "it is longer than 512 bytes"
+        } else if path.steps().any(|step| step.is_empty()) {
+            "it has an empty step"
+        } else if path.steps().any(|step| step != step.trim()) {
+            "it has a space beside a dot"
+        } else if path.steps().any(|step| step != "*" && step.contains('*')) {
+            "`*` must be a whole step"
+        } else if text.starts_with("$.") {
+            "it starts with `$.`"
+        } else {
+            return Ok(path);
+        };
+        Err(format!("{text:?} is not a field path, because {fault}; write it like \"items.0.sku\""))
+    }
+}
+
+impl FromStr for FieldPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let pattern: FieldPattern = text.parse()?;
+        if pattern.steps().any(|step| step == "*") {
+            return Err(format!("{text:?} must name one field; `*` works only under `compare`"));
+        }
+        Ok(Self(pattern))
+    }
+}
+
+impl fmt::Display for FieldPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Display for FieldPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn malformed_paths_are_refused() {
+        for text in ["", "a..b", ".a", "a.", "a. b", "a*", "$.a"] {
+            assert!(text.parse::<FieldPattern>().is_err(), "{text}");
+        }
+        assert!("a.*.b".parse::<FieldPattern>().is_ok());
+        assert!("a.*.b".parse::<FieldPath>().is_err());
+    }
+}

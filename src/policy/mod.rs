@@ -1,0 +1,223 @@
+//! What a route does with a write, as checked types. `config` builds them from the file, and
+//! documents each setting.
+
+mod field;
+pub mod path;
+mod pattern;
+mod select;
+mod template;
+mod values;
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use http::StatusCode;
+
+pub use self::{
+    field::{FieldPath, FieldPattern},
+    pattern::{Pattern, Segment, write_method},
+    select::{Selected, is_set, scalar_text, select},
+    template::{Placeholder, Template},
+    values::{Header, Size, Statuses},
+};
+use crate::base::outcome::Code;
+
+#[derive(Clone, PartialEq)]
+pub struct Policy {
+    pub mode: Mode,
+    pub ttl: Duration,
+    pub max_body: Size,
+    pub wait: Duration,
+    pub on_store_error: OnStoreError,
+    pub dedupe_by: Option<DedupeBy>,
+    pub key: KeyPolicy,
+    pub caller: CallerPolicy,
+    pub compare: ComparePolicy,
+    pub response: ResponsePolicy,
+    pub quota: QuotaPolicy,
+    pub unique: Option<UniquePolicy>,
+    pub recovery: RecoveryPolicy,
+    pub errors: BTreeMap<Code, CustomError>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Enforce,
+    Observe,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnStoreError {
+    Reject,
+    Forward,
+}
+
+/// The fields that stand in for a missing key, each with its fallbacks. With none, the whole
+/// request stands in.
+#[derive(Clone, PartialEq)]
+pub struct DedupeBy(pub Vec<Vec<FieldPath>>);
+
+#[derive(Clone, PartialEq)]
+pub struct KeyPolicy {
+    pub headers: Vec<Header>,
+    pub field: Option<FieldPath>,
+    pub required: bool,
+    /// In characters.
+    pub max_length: usize,
+}
+
+/// Both lists are sorted, so that their order in the file reaches no address.
+#[derive(Clone, PartialEq)]
+pub struct CallerPolicy {
+    pub headers: Vec<Header>,
+    pub cookies: Vec<String>,
+    pub named_by: NamedBy,
+}
+
+/// What says that two requests come from one caller.
+#[derive(Clone, PartialEq)]
+pub enum NamedBy {
+    Credentials,
+    Lookup(CallerLookup),
+    Jwt(JwtPolicy),
+}
+
+#[derive(Clone, PartialEq)]
+pub struct CallerLookup {
+    pub get: Template,
+    pub select: Option<FieldPath>,
+    pub cache: Duration,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct JwtPolicy {
+    /// A URL or a path.
+    pub jwks: String,
+    pub issuer: String,
+    pub audience: String,
+    pub claim: FieldPath,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct ComparePolicy {
+    pub body: BodyComparison,
+    pub ignore_name_case: bool,
+    pub keep_name_case: Vec<FieldPattern>,
+    pub ignore_value_case: Vec<FieldPattern>,
+    pub ignore: Vec<FieldPattern>,
+    pub ignore_query: Vec<String>,
+    /// Sorted by name.
+    pub headers: Vec<Header>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BodyComparison {
+    Canonical,
+    Exact,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct ResponsePolicy {
+    pub unknown: Vec<Statuses>,
+    pub release: Vec<Statuses>,
+    /// The field of an answer that releases its key by being set.
+    pub release_if: Option<FieldPath>,
+    pub max_size: Size,
+    pub replay_cookies: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct QuotaPolicy {
+    pub keys_per_day: Option<u64>,
+    pub bytes_per_day: Option<Size>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct UniquePolicy {
+    pub name: String,
+    pub field: FieldPath,
+    pub id: Option<FieldPath>,
+    pub exists: Option<Template>,
+    pub ttl: Option<Duration>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct RecoveryPolicy {
+    pub on_unknown: OnUnknown,
+    pub resend_after: Duration,
+    pub checkpoints: bool,
+    pub lookup: Option<RecoveryLookup>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnUnknown {
+    Hold,
+    ResendIfAbsent,
+    Resend,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct RecoveryLookup {
+    pub get: Template,
+    pub select: Option<FieldPath>,
+    pub status: StatusCode,
+}
+
+/// Another status or body for one of the proxy's own answers.
+#[derive(Clone, PartialEq)]
+pub struct CustomError {
+    pub status: Option<u16>,
+    pub body: Option<serde_json::Value>,
+}
+
+impl Policy {
+    /// Every field of a request's body whose value is needed.
+    pub fn fields_read(&self) -> impl Iterator<Item = &FieldPath> {
+        let placeholders = (self.recovery.lookup.iter()).flat_map(|it| it.get.placeholders());
+        let in_lookup = placeholders.filter_map(|placeholder| match placeholder {
+            Placeholder::Body(path) => Some(path),
+            _ => None,
+        });
+        (self.key.field.iter())
+            .chain(self.dedupe_by.iter().flat_map(|fields| &fields.0).flatten())
+            .chain(self.unique.iter().map(|unique| &unique.field))
+            .chain(in_lookup)
+    }
+
+    /// Whether both policies give every request the same address and fingerprint.
+    pub fn addresses_like(&self, other: &Self) -> bool {
+        self.addressing() == other.addressing()
+    }
+
+    fn addressing(&self) -> impl PartialEq {
+        let CallerPolicy { headers, cookies, named_by } = &self.caller;
+        let named_by = match named_by {
+            NamedBy::Credentials => (None, None),
+            NamedBy::Lookup(lookup) => (Some((&lookup.get, &lookup.select)), None),
+            NamedBy::Jwt(jwt) => (None, Some((&jwt.issuer, &jwt.claim))),
+        };
+        let unique = (self.unique.as_ref()).map(|unique| (&unique.name, &unique.field));
+        let key = (&self.key.headers, &self.key.field, &self.dedupe_by);
+        (headers, cookies, named_by, key, &self.compare, unique)
+    }
+}
+
+impl fmt::Display for CallerPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let headers = self.headers.iter().map(|name| format!("header {name}"));
+        let cookies = self.cookies.iter().map(|name| format!("cookie {name}"));
+        let credentials = headers.chain(cookies).collect::<Vec<_>>().join(", ");
+        match &self.named_by {
+            NamedBy::Jwt(jwt) => {
+                write!(f, "callers are identified by the {} claim of their token", jwt.claim)
+            }
+            NamedBy::Lookup(lookup) => {
+                write!(f, "callers are identified by GET {} with {credentials}", lookup.get.path())
+            }
+            NamedBy::Credentials if credentials.is_empty() => {
+                f.write_str("all requests count as one caller")
+            }
+            NamedBy::Credentials => write!(f, "callers are identified by {credentials}"),
+        }
+    }
+}

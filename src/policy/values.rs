@@ -1,0 +1,58 @@
+//! Sizes, statuses and header names, as policies hold them.
+
+use std::{fmt, ops::RangeInclusive, str::FromStr};
+
+use http::{HeaderName, StatusCode};
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let size = text.trim().parse::<bytesize::ByteSize>();
+        let not_a_size = |_| format!("{text:?} is not a size like \"256KiB\" or \"8MB\"");
+        size.map(|size| Self(size.0)).map_err(not_a_size)
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
+        let exact = (units.into_iter()).find(|&(_, unit)| self.0.is_multiple_of(unit));
+        let (name, unit) = exact.unwrap_or(("B", 1));
+        write!(f, "{}{name}", self.0 / unit)
+    }
+}
+
+/// A header name, and the file's spelling of it for messages.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Header(pub HeaderName, String);
+
+impl FromStr for Header {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let name = (text.parse()).map_err(|_| format!("{text:?} is not a header name"))?;
+        Ok(Self(name, text.to_owned()))
+    }
+}
+
+impl fmt::Display for Header {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.1)
+    }
+}
+
+/// One status such as `429`, or a class such as `5xx`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Statuses(pub RangeInclusive<u16>);
+
+impl Statuses {
+    pub fn contain(list: &[Self], status: StatusCode) -> bool {
+        list.iter().any(|known| known.0.contains(&status.as_u16()))
+    }
+}

@@ -1,0 +1,151 @@
+//! The client's end of a guarded write: turns the guard's reply into a response, a log line and
+//! a count.
+
+use std::sync::Arc;
+
+use http::{
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{ACCEPT_ENCODING, CONTENT_ENCODING},
+};
+use tokio::{sync::oneshot, time::Instant};
+
+use super::{Proxy, cors::LookupReply, intake::Rejection};
+use crate::{
+    base::{
+        body,
+        body::{Body, bare, coding::Coding},
+        digest::{CallId, CallerId, Digest, RecordId},
+        headers,
+        outcome::{Code, Outcome},
+    },
+    guard::{Client, Replay, Reply, Ticket},
+    ledger::{Environment, System},
+    policy::Policy,
+    record::Answer,
+    request::Route,
+    telemetry::CallLine,
+};
+
+/// A stored answer that decodes to more than this is replayed as it is.
+const MAX_DECODED: u64 = 32 << 20;
+const TRUE: HeaderValue = HeaderValue::from_static("true");
+
+pub struct Call {
+    pub proxy: Arc<Proxy>,
+    pub route: Arc<Route>,
+    pub id: CallId,
+    pub started: Instant,
+    pub identity: Option<(RecordId, CallerId, Digest)>,
+    pub ticket: Option<Ticket>,
+    accept_encoding: Vec<HeaderValue>,
+    /// `traceparent` and `X-Request-Id`.
+    trace: [Option<HeaderValue>; 2],
+    sender: Option<oneshot::Sender<Response<Body>>>,
+}
+
+impl Call {
+    pub fn new(
+        proxy: Arc<Proxy>,
+        route: Arc<Route>,
+        request: &HeaderMap,
+        started: Instant,
+    ) -> (Self, oneshot::Receiver<Response<Body>>) {
+        let (sender, answer) = oneshot::channel();
+        let Policy { key, caller, .. } = &route.policy;
+        let logged = |name: &str| {
+            let mut secrets = key.headers.iter().chain(&caller.headers);
+            let value = proxy.options.call_log.and_then(|_| request.get(name))?;
+            secrets.all(|secret| secret.0 != name).then(|| value.clone())
+        };
+        let call = Self {
+            id: CallId(System.random()),
+            started,
+            identity: None,
+            ticket: None,
+            accept_encoding: request.get_all(ACCEPT_ENCODING).iter().cloned().collect(),
+            trace: ["traceparent", "x-request-id"].map(logged),
+            sender: Some(sender),
+            proxy,
+            route,
+        };
+        (call, answer)
+    }
+
+    pub fn reject(mut self, rejection: Rejection) {
+        match rejection {
+            Rejection::Refused(refusal) => self.reply(Reply::Refused(refusal)),
+            Rejection::Denied(mut response) => {
+                response.extensions_mut().insert(LookupReply);
+                let outcome = Outcome::Error(Code::CallerInvalid);
+                self.reply(Reply::Forwarded(outcome, response.map(body::full)));
+            }
+            Rejection::Broken => self.send(bare(StatusCode::BAD_REQUEST)),
+        }
+    }
+
+    /// A client that has hung up is no error.
+    pub fn send(&mut self, response: Response<Body>) {
+        if let Some(sender) = self.sender.take() {
+            _ = sender.send(response);
+        }
+    }
+
+    fn replay(&self, Replay { answer, recovered, .. }: Replay) -> Response<Body> {
+        let Answer { status, mut headers, mut body } = answer;
+        let coding = Coding::of(&headers);
+        if coding != Coding::Identity
+            && !coding.is_accepted_by(&self.accept_encoding)
+            && let Some(decoded) = body.as_ref().and_then(|it| coding.decode(it, MAX_DECODED))
+        {
+            headers.remove(CONTENT_ENCODING);
+            body = Some(decoded);
+        }
+        headers.insert(headers::REPLAYED, TRUE);
+        if recovered {
+            headers.insert(headers::RECOVERED, TRUE);
+        }
+        if body.is_none() {
+            headers.insert(headers::BODY_OMITTED, TRUE);
+        }
+        let mut response = Response::new(body::full(body.unwrap_or_default()));
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+}
+
+impl Client for Call {
+    fn reply(&mut self, reply: Reply) {
+        if self.sender.is_none() {
+            return;
+        }
+        let (outcome, original, response) = match reply {
+            Reply::Forwarded(outcome, response) => (outcome, None, response),
+            Reply::Replay(outcome, replay) => (outcome, Some(replay.original), self.replay(replay)),
+            Reply::Refused(it) => {
+                if it.code == Code::OutcomeUnknown && it.record.is_some() {
+                    self.proxy.metrics.held.inc();
+                }
+                (Outcome::Error(it.code), None, it.to_response(&self.route.policy))
+            }
+        };
+        let Proxy { metrics, options, .. } = &*self.proxy;
+        let duration = self.started.elapsed();
+        metrics.request(&self.route.counters, outcome);
+        metrics.guarded_latency.observe(duration.as_secs_f64());
+        if let Some(format) = options.call_log {
+            let line = CallLine {
+                outcome,
+                route: &self.route.label,
+                status: response.status(),
+                identity: self.identity,
+                call: self.id,
+                original,
+                duration,
+                traceparent: self.trace[0].as_ref(),
+                request_id: self.trace[1].as_ref(),
+            };
+            line.log(format);
+        }
+        self.send(response);
+    }
+}

@@ -1,0 +1,226 @@
+//! Takes in a write that may be guarded: its key, its body and its caller.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{
+    Request, Response,
+    header::{CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING},
+    request::Parts,
+};
+use http_body_util::BodyExt;
+use hyper::body::Body as _;
+
+use super::{Proxy, call::Call, forwarding::CHUNKED};
+use crate::{
+    base::{
+        body,
+        body::{
+            Body, Source,
+            spool::{Buffered, ReceiveError},
+        },
+        outcome::{Code, Refusal},
+    },
+    caller::CallerError,
+    policy::{KeyPolicy, Policy},
+    request::{Format, InvalidKey, Key, ParsedBody, ReadError, Route, Write, read_body},
+    telemetry::warn_throttled,
+};
+
+/// Bytes of large bodies that may be parsed at once. Parsing takes a few times a body's size.
+pub const PARSING_BUDGET: u32 = 24 << 20;
+/// Up to this size, a body is parsed on the thread that serves it, in well under a millisecond.
+const SMALL_BODY: u64 = 64 << 10;
+const PURGE_ABOVE: u64 = 4 << 20;
+/// Closing a connection with an upload unread resets it, and the client may never see its refusal.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A request of whose body some, all or none has been read. None of it is lost, so it can still
+/// be passed through.
+pub struct Intake {
+    head: Parts,
+    buffered: Buffered,
+    unread: Option<Body>,
+}
+
+pub enum Rejection {
+    Refused(Refusal),
+    /// The upstream's own answer to the caller lookup.
+    Denied(Box<Response<Bytes>>),
+    /// The client hung up or sent a malformed body.
+    Broken,
+}
+
+impl<R: Into<Refusal>> From<R> for Rejection {
+    fn from(refusal: R) -> Self {
+        Self::Refused(refusal.into())
+    }
+}
+
+impl Intake {
+    pub fn new(request: Request<Body>) -> Self {
+        let (head, body) = request.into_parts();
+        Self { head, buffered: Buffered::default(), unread: Some(body) }
+    }
+
+    /// `None` if the write needs no guarding after all.
+    pub async fn examine(&mut self, call: &mut Call) -> Result<Option<Write>, Rejection> {
+        let (proxy, route) = (&call.proxy, &call.route);
+        let policy = &route.policy;
+        let invalid = |fault| invalid_key(fault, &policy.key);
+        let mut key = Key::from_headers(&self.head.headers, &policy.key).map_err(invalid)?;
+        if key.is_none() && policy.key.required && policy.key.field.is_none() {
+            return Err(missing_key(&policy.key).into());
+        }
+        call.ticket = Some(proxy.in_flight.enter().ok_or(Code::Overloaded)?);
+        self.receive(proxy, policy).await?;
+        let reading = self.read(proxy, route).await?;
+        if !reading.well_formed && (policy.unique.is_some() || policy.key.field.is_some()) {
+            warn_throttled!(
+                route = route.label,
+                "a body does not parse, so `unique` and `key.field` find nothing in it"
+            );
+        }
+        if key.is_none() {
+            key = Key::from_fields(&reading.fields, &policy.key).map_err(invalid)?;
+        }
+        if key.is_none() && policy.key.required {
+            return Err(missing_key(&policy.key).into());
+        }
+        if key.is_none() && policy.dedupe_by.is_none() {
+            return Ok(None);
+        }
+        let caller = proxy.callers.identify(policy, &self.head.headers).await;
+        let caller = caller.map_err(unidentified)?;
+        let (namespace, key) = (&proxy.options.namespace, key.as_ref());
+        let write = Write::new(namespace, route, call.id, &self.head, &reading, caller, key);
+        call.identity = write.as_ref().map(|it| (it.id, it.caller, it.key));
+        Ok(write)
+    }
+
+    async fn receive(&mut self, proxy: &Proxy, policy: &Policy) -> Result<(), Rejection> {
+        let (limit, silence) = (policy.max_body.0, proxy.options.body_timeout);
+        let body = self.unread.get_or_insert_default();
+        let received;
+        (self.buffered, received) = proxy.spool.receive(body, limit, silence).await;
+        received.map_err(|error| match error {
+            ReceiveError::TooLarge => too_large(policy),
+            ReceiveError::Silent => Code::BodyTimeout.into(),
+            ReceiveError::Broken => Rejection::Broken,
+            ReceiveError::NoRoom(error) => no_room(&error),
+        })?;
+        self.unread = None;
+
+        // The length is known now, and many older backends cannot read a chunked request.
+        let fields = &mut self.head.headers;
+        if self.buffered.has_trailers() {
+            fields.remove(CONTENT_LENGTH);
+            fields.entry(TRANSFER_ENCODING).or_insert(CHUNKED);
+        } else if fields.get(TRANSFER_ENCODING) == Some(&CHUNKED) {
+            fields.remove(TRANSFER_ENCODING);
+            fields.insert(CONTENT_LENGTH, self.buffered.size().into());
+        }
+        Ok(())
+    }
+
+    async fn read(&mut self, proxy: &Proxy, route: &Arc<Route>) -> Result<ParsedBody, Rejection> {
+        let (format, limit) = (Format::of(&self.head.headers), route.policy.max_body.0);
+        let is_small = (self.buffered.in_memory()).is_some_and(|it| it.len() as u64 <= SMALL_BODY);
+        let quick =
+            is_small.then(|| read_body(route, &format, &self.buffered, limit.min(SMALL_BODY)));
+        let reading = match quick {
+            Some(Ok(reading)) => Ok(reading),
+            _ => Box::pin(self.read_large(proxy, route.clone(), format)).await,
+        };
+        reading.map_err(|error| match error {
+            ReadError::TooLarge => too_large(&route.policy),
+            ReadError::Io(error) => no_room(&error),
+        })
+    }
+
+    /// Parses on another thread, and only so much at once.
+    async fn read_large(
+        &mut self,
+        proxy: &Proxy,
+        route: Arc<Route>,
+        format: Format,
+    ) -> Result<ParsedBody, ReadError> {
+        let limit = route.policy.max_body.0;
+        let size = if format.is_compressed() { limit } else { self.buffered.size() };
+        let weight = size.min(PARSING_BUDGET.into()) as u32;
+        let permit = proxy.parsing.clone().acquire_many_owned(weight).await;
+        let body = Arc::new(std::mem::take(&mut self.buffered));
+        let lent = body.clone();
+        let reading = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            let reading = read_body(&route, &format, &*lent, limit);
+            // The allocator would keep this body's pages for a while, on top of the next one's.
+            if size > PURGE_ABOVE {
+                mimalloc::collect(true);
+            }
+            reading
+        });
+        let reading = reading.await;
+        self.buffered = Arc::into_inner(body).unwrap_or_default();
+        reading.map_err(std::io::Error::from)?
+    }
+
+    pub fn into_buffered(self) -> Request<Buffered> {
+        Request::from_parts(self.head, self.buffered)
+    }
+
+    pub fn into_streaming(self) -> Request<Body> {
+        let body = match (self.buffered.size(), self.unread) {
+            (0, Some(unread)) => unread,
+            (_, Some(unread)) => body::chain(self.buffered.into_body(), unread),
+            (_, None) => self.buffered.into_body(),
+        };
+        Request::from_parts(self.head, body)
+    }
+
+    /// Reads and drops what the client is still sending, for a short while.
+    pub fn discard(self) {
+        let awaits_consent = self.head.headers.contains_key(EXPECT) && self.buffered.size() == 0;
+        if let Some(mut body) = self.unread.filter(|body| !body.is_end_stream() && !awaits_consent)
+        {
+            let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
+            tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, discard));
+        }
+    }
+}
+
+fn missing_key(policy: &KeyPolicy) -> Refusal {
+    let headers = policy.headers.iter().map(|name| format!("the {name} header"));
+    let field = policy.field.iter().map(|path| format!("the {path} field"));
+    let places: Vec<_> = headers.chain(field).collect();
+    Code::KeyRequired.because(format!("It goes in {}.", places.join(" or ")))
+}
+
+fn invalid_key(fault: InvalidKey, policy: &KeyPolicy) -> Refusal {
+    Code::KeyInvalid.because(match fault {
+        InvalidKey::TooLong => format!("It is longer than {} characters.", policy.max_length),
+        InvalidKey::Several => "The request has several, or one that is not a short text.".into(),
+    })
+}
+
+fn too_large(policy: &Policy) -> Rejection {
+    let cause = format!("The limit is {}, as sent and as decoded.", policy.max_body);
+    Code::BodyTooLarge.because(cause).into()
+}
+
+fn no_room(error: &std::io::Error) -> Rejection {
+    warn_throttled!(%error, "cannot hold a large body in server.spool_dir");
+    let cause = "There is no room for this body now.";
+    Code::Overloaded.because(cause.into()).into()
+}
+
+fn unidentified(error: CallerError) -> Rejection {
+    match error {
+        CallerError::Denied(response) => Rejection::Denied(response),
+        CallerError::Invalid(cause) => Code::CallerInvalid.because(cause.into()).into(),
+        CallerError::Unavailable(cause) => {
+            warn_throttled!(cause, "cannot find out who a caller is");
+            Code::UpstreamUnreachable.into()
+        }
+    }
+}

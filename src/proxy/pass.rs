@@ -1,0 +1,88 @@
+//! Passes an unguarded request through, streaming both ways.
+
+use std::{
+    pin::pin,
+    sync::{Arc, Mutex},
+};
+
+use http::{Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::{body::Body as _, upgrade::OnUpgrade};
+use hyper_util::rt::TokioIo;
+use tokio::time::{Instant, timeout_at};
+
+use super::Proxy;
+use crate::{
+    base::{
+        BoxError,
+        body::Body,
+        outcome::{Code, Outcome, Refusal},
+        sync::lock,
+    },
+    request::Route,
+    telemetry::warn_throttled,
+    upstream::{Upstream, UpstreamError},
+};
+
+/// A longer body restarts `upstream.timeout` with each piece, so that an upload may take any time.
+const SHORT_BODY: u64 = 16 << 10;
+
+pub async fn forward(
+    proxy: &Proxy,
+    mut request: Request<Body>,
+    upgrade: Option<OnUpgrade>,
+) -> Result<Response<Body>, Refusal> {
+    let (upstream, timeout) = (&proxy.upstream, proxy.options.upstream_timeout);
+    let mut since = Instant::now();
+    let is_long = (request.body().size_hint().upper()).is_none_or(|size| size > SHORT_BODY);
+    let progress = is_long.then(|| Arc::new(Mutex::new(since)));
+    if let Some(progress) = progress.clone() {
+        let note = move |_: &_| *lock(&progress) = Instant::now();
+        request = request.map(|body| body.inspect_frame(note).boxed_unsync());
+    }
+
+    let connection = upstream.connect().await.map_err(failed)?;
+    let mut sending = pin!(upstream.send(connection, request));
+    let mut response = loop {
+        if let Ok(response) = timeout_at(since + timeout, &mut sending).await {
+            break response.map_err(failed)?;
+        }
+        let latest = progress.as_ref().map(|progress| *lock(progress));
+        since = (latest.filter(|&latest| latest > since)).ok_or(Code::UpstreamTimeout)?;
+    };
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let client = upgrade.ok_or(Code::OutcomeUnknown)?;
+        (proxy.connections).spawn(tunnel(client, hyper::upgrade::on(&mut response)));
+    }
+    Ok(response)
+}
+
+/// Counts an unguarded request, and gives its answer.
+pub fn conclude(
+    proxy: &Proxy,
+    route: &Route,
+    forwarded: Result<Response<Body>, Refusal>,
+    started: Instant,
+) -> Response<Body> {
+    let (outcome, response) = match forwarded {
+        Ok(response) => (Outcome::Passed, response),
+        Err(refusal) => (Outcome::Error(refusal.code), refusal.to_response(&route.policy)),
+    };
+    proxy.metrics.request(&route.counters, outcome);
+    (proxy.metrics.unguarded_latency).observe(started.elapsed().as_secs_f64());
+    response
+}
+
+fn failed(error: UpstreamError) -> Refusal {
+    warn_throttled!(%error, "a request failed at the upstream");
+    match error {
+        UpstreamError::NotSent(_) => Code::UpstreamUnreachable.into(),
+        UpstreamError::MaybeSent(_) => Code::OutcomeUnknown.into(),
+    }
+}
+
+async fn tunnel(client: OnUpgrade, upstream: OnUpgrade) -> Result<(), BoxError> {
+    let (client, upstream) = tokio::try_join!(client, upstream)?;
+    tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream)).await?;
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! Writes the proxy's own answers, in the default format or the route's.
+
+use http::{
+    HeaderValue, Response, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    base::{
+        body,
+        body::Body,
+        headers,
+        outcome::{Code, Description, Refusal},
+    },
+    policy::Policy,
+};
+
+impl Refusal {
+    /// The answer, in the route's own error format if it has one.
+    pub fn to_response(&self, policy: &Policy) -> Response<Body> {
+        let (description, format) = (self.code.describe(), policy.errors.get(&self.code));
+        let status = format.and_then(|f| f.status).unwrap_or(description.status);
+        let (media_type, text) = match format.and_then(|format| format.body.as_ref()) {
+            Some(body) => ("application/json", self.fill(body)),
+            None => ("application/problem+json", self.problem(status)),
+        };
+        let mut response = Response::new(body::full(text));
+        *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
+        let fields = response.headers_mut();
+        fields.insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
+        fields.insert(headers::ERROR, HeaderValue::from_static(description.name));
+        let record = self.record.and_then(|id| id.to_string().parse().ok());
+        fields.extend(record.map(|id| (headers::RECORD, id)));
+        fields.extend((self.retry_seconds()).map(|seconds| (RETRY_AFTER, seconds.into())));
+        if self.code == Code::CallerInvalid {
+            let challenge = HeaderValue::from_static("Bearer error=\"invalid_token\"");
+            fields.insert(WWW_AUTHENTICATE, challenge);
+        }
+        response
+    }
+
+    /// Rounded up, so that a client that obeys is never early.
+    fn retry_seconds(&self) -> Option<u64> {
+        (self.retry_after).map(|wait| (wait.as_secs_f64().ceil() as u64).max(1))
+    }
+
+    /// RFC 9457 problem details.
+    fn problem(&self, status: u16) -> String {
+        let Description { title, advice, .. } = self.code.describe();
+        let detail = (self.cause.as_ref()).map_or(advice.into(), |c| format!("{c} {advice}"));
+        let mut problem =
+            json!({ "status": status, "title": title, "detail": detail, "code": self.code });
+        if self.code == Code::DuplicateReference {
+            problem["id"] = "{id}".into();
+        }
+        self.fill(&problem)
+    }
+
+    /// Writes JSON by hand so that an id is passed on digit for digit.
+    fn fill(&self, template: &Value) -> String {
+        match template {
+            Value::String(text) if text == "{id}" => self.id.as_deref().unwrap_or("null").into(),
+            Value::String(text) => Value::from(self.fill_text(text)).to_string(),
+            Value::Array(items) => {
+                let items: Vec<_> = items.iter().map(|item| self.fill(item)).collect();
+                format!("[{}]", items.join(","))
+            }
+            Value::Object(members) => {
+                let member = |(name, value)| format!("{}:{}", json!(name), self.fill(value));
+                let members: Vec<_> = members.iter().map(member).collect();
+                format!("{{{}}}", members.join(","))
+            }
+            other => other.to_string(),
+        }
+    }
+
+    fn fill_text(&self, text: &str) -> String {
+        let id = self.id.as_deref().filter(|&id| id != "null").unwrap_or("");
+        let id = serde_json::from_str(id).unwrap_or_else(|_| id.to_owned());
+        let record = self.record.map(|record| record.to_string());
+        let retry_after = self.retry_seconds().map(|seconds| seconds.to_string());
+        // The id comes from outside, so it goes in last, where nothing reads it as a template.
+        text.replace("{record}", &record.unwrap_or_default())
+            .replace("{retry_after}", &retry_after.unwrap_or_default())
+            .replace("{id}", &id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::base::digest::RecordId;
+
+    fn filled(id: &str, template: Value) -> String {
+        let mut refusal = Code::DuplicateReference.about(RecordId([0xab; 16]));
+        refusal.id = Some(id.into());
+        refusal.retry_after = Some(Duration::from_millis(1001));
+        refusal.fill(&template)
+    }
+
+    #[test]
+    fn a_lone_id_keeps_its_type_and_its_digits() {
+        let id = "123456789012345678901234567890";
+        assert_eq!(
+            filled(id, json!({"a": ["{id}", "#{id} in {retry_after}s", 1]})),
+            format!(r##"{{"a":[{id},"#{id} in 2s",1]}}"##)
+        );
+    }
+
+    #[test]
+    fn an_id_stays_text() {
+        assert_eq!(
+            filled(r#""\"{record}""#, json!("{id} {record}")),
+            format!(r#""\"{{record}} {}""#, "ab".repeat(16))
+        );
+    }
+}

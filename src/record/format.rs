@@ -1,0 +1,249 @@
+//! The stored form of records and references. `docs/storage.md` lays it out.
+//!
+//! Format 2 is format 1 with a list of optional fields in front. A value that has none is written
+//! as format 1, so a replica of the first release can go on working on its own records.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use http::StatusCode;
+
+use super::{
+    Attempt, Payload, Phase, Record, RecordMeta, Reference, State, StoredAnswer, encoding::*,
+    reference::Success,
+};
+use crate::{
+    base::digest::{CallId, CallerId, Digest, RecordId, ShortDigest, Token},
+    request::{Fingerprint, ReferenceLink, Scheme},
+};
+
+/// All but the payload of a value, unless its path is long.
+const USUAL_SIZE: usize = 256;
+
+const RUNNING: u8 = b'r';
+const UNKNOWN: u8 = b'u';
+const QUIET: u8 = b'q';
+const DONE: u8 = b'd';
+const UNDECIDED: u8 = b'p';
+const DECIDED: u8 = b's';
+
+const SCHEME: u8 = 0x01;
+const RAW_DIGEST: u8 = 0x02;
+const SCOPE_HEADERS: u8 = 0x03;
+
+/// What the store knows of a value besides its bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Expiry {
+    /// `None` if it lasts for ever.
+    pub ttl_remaining: Option<Duration>,
+    /// The store's clock, as time since the epoch.
+    pub now: Duration,
+}
+
+impl Expiry {
+    /// For a value that came without its time to live. An open record then seems to be running, or
+    /// to have only just become unknown, and neither lets anything be sent.
+    pub const NOT_READ: Self = Self { ttl_remaining: Some(Duration::MAX), now: Duration::ZERO };
+}
+
+/// Something that is kept in the store.
+pub trait Stored: Sized {
+    /// What it is to be stored with.
+    fn ttl_remaining(&self) -> Option<Duration>;
+    /// `nonce` is random, so that no two writes to one address share a revision.
+    fn encode(&self, nonce: [u8; 8]) -> Bytes;
+    fn decode(value: Bytes, expiry: Expiry) -> Result<Self, Unreadable>;
+}
+
+impl Stored for Record {
+    fn ttl_remaining(&self) -> Option<Duration> {
+        self.ttl_remaining
+    }
+
+    fn encode(&self, nonce: [u8; 8]) -> Bytes {
+        let kind = match self.attempt().map(|attempt| attempt.phase) {
+            Some(Phase::Running) => RUNNING,
+            Some(Phase::Unknown) => UNKNOWN,
+            Some(Phase::Quiet) => QUIET,
+            None => DONE,
+        };
+        let size = USUAL_SIZE + self.answer().map_or(0, |answer| answer.payload.0.len());
+        let meta = &self.meta;
+        let mut out = start(nonce, kind, size, |out| {
+            write_fingerprint_fields(&meta.fingerprint, out);
+            self.foreign.write(out);
+        });
+        out.put_slice(&meta.fingerprint.digest.0);
+        out.put_slice(&meta.key.0);
+        out.put_slice(&meta.caller.0);
+        out.put_slice(&meta.claim.0);
+        out.put_uint(meta.created, 6);
+        put_duration(&mut out, meta.ttl);
+        put_text(&mut out, &meta.request_line);
+        out.put_slice(&self.call.0);
+        match &self.state {
+            State::Open(attempt) => write_attempt(attempt, &mut out),
+            State::Done(answer) => {
+                out.put_u16(answer.status.as_u16());
+                out.push(flags([answer.recovered, answer.body_omitted]));
+                out.put_slice(&answer.payload.0);
+            }
+        }
+        out.into()
+    }
+
+    fn decode(mut value: Bytes, expiry: Expiry) -> Result<Self, Unreadable> {
+        let input = &mut value;
+        let (kind, has_fields) = read_start(input)?;
+        let mut foreign = ForeignFields::default();
+        let mut fingerprint = Fingerprint::of_format_1(Digest([0; 32]));
+        while has_fields && let Some((tag, mut content)) = field(input)? {
+            match tag {
+                SCHEME => fingerprint.scheme = Scheme(content.try_get_u8()?),
+                RAW_DIGEST => fingerprint.raw = Some(ShortDigest(array(&mut content)?)),
+                SCOPE_HEADERS => fingerprint.scope.headers = lines(&content)?,
+                _ => foreign.keep(tag, content)?,
+            }
+        }
+        fingerprint.digest = Digest(array(input)?);
+        let meta = RecordMeta {
+            fingerprint,
+            key: Digest(array(input)?),
+            caller: CallerId(array(input)?),
+            claim: CallId(array(input)?),
+            created: input.try_get_uint(6)?,
+            ttl: duration(input)?,
+            request_line: text(input)?,
+        };
+        let call = CallId(array(input)?);
+        let state = match kind {
+            RUNNING => State::Open(read_attempt(Phase::Running, input)?),
+            UNKNOWN => State::Open(read_attempt(Phase::Unknown, input)?),
+            QUIET => State::Open(read_attempt(Phase::Quiet, input)?),
+            DONE => {
+                let status = StatusCode::from_u16(input.try_get_u16()?).map_err(|_| Unreadable)?;
+                let [recovered, body_omitted] = read_flags(input)?;
+                let payload = Payload(value);
+                State::Done(StoredAnswer { status, recovered, body_omitted, payload })
+            }
+            _ => return Err(Unreadable),
+        };
+        Ok(Self { meta, call, state, foreign, ttl_remaining: expiry.ttl_remaining })
+    }
+}
+
+impl Stored for Reference {
+    fn ttl_remaining(&self) -> Option<Duration> {
+        self.expiry.ttl_remaining
+    }
+
+    fn encode(&self, nonce: [u8; 8]) -> Bytes {
+        let kind = self.success.as_ref().map_or(UNDECIDED, |_| DECIDED);
+        let mut out = start(nonce, kind, USUAL_SIZE, |_| {});
+        out.put_slice(&self.record.0);
+        out.put_slice(&self.claim.0);
+        if let Some(success) = &self.success {
+            put_duration(&mut out, success.at);
+            out.put_slice(success.id.as_bytes());
+        }
+        out.into()
+    }
+
+    fn decode(mut value: Bytes, expiry: Expiry) -> Result<Self, Unreadable> {
+        let input = &mut value;
+        let (kind, has_fields) = read_start(input)?;
+        // A reference is only ever replaced whole, so its foreign fields need not be kept.
+        while has_fields && let Some((tag, content)) = field(input)? {
+            ForeignFields::default().keep(tag, content)?;
+        }
+        Ok(Self {
+            record: RecordId(array(input)?),
+            claim: CallId(array(input)?),
+            success: match kind {
+                UNDECIDED => None,
+                DECIDED => Some(Success {
+                    at: duration(input)?,
+                    id: String::from_utf8_lossy(input).into_owned(),
+                }),
+                _ => return Err(Unreadable),
+            },
+            expiry,
+        })
+    }
+}
+
+/// What every value starts with: its format, nonce, kind and optional fields.
+fn start(nonce: [u8; 8], kind: u8, size: usize, fields: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut out = Vec::with_capacity(size);
+    out.push(1);
+    out.put_slice(&nonce);
+    out.push(kind);
+    let without_fields = out.len();
+    fields(&mut out);
+    if out.len() > without_fields {
+        out[0] = 2;
+        end_fields(&mut out);
+    }
+    out
+}
+
+/// The value's kind, and whether optional fields follow.
+fn read_start(input: &mut Bytes) -> Result<(u8, bool), Unreadable> {
+    match array::<10>(input)? {
+        [format @ (1 | 2), .., kind] => Ok((kind, format == 2)),
+        _ => Err(Unreadable),
+    }
+}
+
+fn write_fingerprint_fields(fingerprint: &Fingerprint, out: &mut Vec<u8>) {
+    if fingerprint.scheme != Scheme::FIRST {
+        put_field(out, SCHEME, &[fingerprint.scheme.0]);
+    }
+    if let Some(raw) = &fingerprint.raw {
+        put_field(out, RAW_DIGEST, &raw.0);
+    }
+    put_lines(out, SCOPE_HEADERS, &fingerprint.scope.headers);
+}
+
+fn write_attempt(attempt: &Attempt, out: &mut Vec<u8>) {
+    out.put_slice(&attempt.token.0);
+    out.push(flags([
+        attempt.is_resend,
+        attempt.lookup_digest.is_some(),
+        attempt.reference.is_some(),
+        attempt.checkpoint.is_some(),
+    ]));
+    if let Some(digest) = &attempt.lookup_digest {
+        out.put_slice(&digest.0);
+    }
+    if let Some(link) = &attempt.reference {
+        out.put_slice(&link.address.0);
+        let id_field = link.id_field.as_ref().map_or("", |path| path.as_str());
+        put_text(out, id_field.as_bytes());
+        put_duration(out, link.ttl.unwrap_or_default());
+    }
+    if let Some(checkpoint) = &attempt.checkpoint {
+        out.put_slice(&checkpoint.0);
+    }
+}
+
+fn read_attempt(phase: Phase, input: &mut Bytes) -> Result<Attempt, Unreadable> {
+    let token = Token(array(input)?);
+    let [is_resend, has_lookup, has_reference, has_checkpoint] = read_flags(input)?;
+    Ok(Attempt {
+        phase,
+        token,
+        is_resend,
+        lookup_digest: has_lookup.then(|| array(input).map(ShortDigest)).transpose()?,
+        reference: has_reference.then(|| read_link(input)).transpose()?,
+        checkpoint: has_checkpoint.then(|| Payload(std::mem::take(input))),
+    })
+}
+
+fn read_link(input: &mut Bytes) -> Result<ReferenceLink, Unreadable> {
+    Ok(ReferenceLink {
+        address: RecordId(array(input)?),
+        id_field: String::from_utf8_lossy(&text(input)?).parse().ok(),
+        ttl: Some(duration(input)?).filter(|ttl| !ttl.is_zero()),
+    })
+}

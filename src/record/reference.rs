@@ -1,0 +1,111 @@
+//! `unique`: one value of a field belongs to one write.
+//!
+//! An undecided reference has no lease. It names a claim, and holds for as long as that claim's
+//! record is open. A success decides the reference before it finishes the record, so an undecided
+//! reference whose record is gone or done belongs to a write that failed.
+
+use std::time::Duration;
+
+use super::{Expiry, Record, RecordStatus};
+use crate::{
+    base::digest::{CallId, RecordId},
+    request::ReferenceLink,
+};
+
+/// A value of a `unique` field, and the write that holds it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reference {
+    pub(super) record: RecordId,
+    pub(super) claim: CallId,
+    /// `None` until that write succeeds.
+    pub(super) success: Option<Success>,
+    pub(super) expiry: Expiry,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Success {
+    /// Since the epoch, by the store's clock.
+    pub at: Duration,
+    /// The id of what the write created, as JSON.
+    pub id: String,
+}
+
+/// What a claim that wants a reference may do about the one that it finds.
+pub enum ReferenceAction<'a> {
+    /// It has the reference already.
+    Keep,
+    /// One of its own attempts is known to have succeeded, so none may be sent.
+    AlreadySucceeded,
+    /// Another write succeeded.
+    Refuse,
+    /// Another write succeeded, but `unique.exists` may say that what has this id is gone.
+    AskIfDeleted(&'a str),
+    /// Another write has it for now; see [`Reference::judge_holder`].
+    ReadHolder,
+}
+
+/// What the record that took an undecided reference says about it.
+#[derive(Debug, PartialEq)]
+pub enum HolderStatus {
+    Free,
+    Running,
+    Unknown,
+    /// It succeeded between the two reads, or a failover lost the decision.
+    Succeeded,
+}
+
+impl Reference {
+    pub fn undecided(record: RecordId, claim: CallId) -> Self {
+        Self { record, claim, success: None, expiry: Expiry::default() }
+    }
+
+    pub fn decide(&self, claim: CallId, resend_after: Duration) -> ReferenceAction<'_> {
+        match (&self.success, self.claim == claim) {
+            (None, true) => ReferenceAction::Keep,
+            (None, false) => ReferenceAction::ReadHolder,
+            (Some(_), true) => ReferenceAction::AlreadySucceeded,
+            // Right after a success, a 404 may only mean that a read replica lags.
+            (Some(it), false) if self.expiry.now < it.at + resend_after => ReferenceAction::Refuse,
+            (Some(it), false) => ReferenceAction::AskIfDeleted(&it.id),
+        }
+    }
+
+    /// `record` is what is stored now at [`Self::record`], which may be a later claim's.
+    pub fn judge_holder(&self, record: Option<&Record>) -> HolderStatus {
+        match record.filter(|record| record.meta.claim == self.claim).map(Record::status) {
+            Some(RecordStatus::Running) => HolderStatus::Running,
+            Some(RecordStatus::Unknown { .. }) => HolderStatus::Unknown,
+            Some(RecordStatus::Done(status)) if status.is_success() => HolderStatus::Succeeded,
+            Some(RecordStatus::Done(_)) | None => HolderStatus::Free,
+        }
+    }
+
+    /// The reference once `winner` has succeeded and created `id`, whoever held it until now.
+    /// `None` if it has a success already.
+    pub fn succeed(&self, winner: &Self, link: &ReferenceLink, id: &str) -> Option<Self> {
+        self.success.is_none().then(|| Self {
+            success: Some(Success { at: self.expiry.now, id: id.to_owned() }),
+            expiry: Expiry { ttl_remaining: link.ttl, ..self.expiry },
+            ..winner.clone()
+        })
+    }
+
+    /// Whether `claim`, whose write has failed, may remove this reference.
+    pub fn is_undecided_under(&self, claim: CallId) -> bool {
+        self.claim == claim && self.success.is_none()
+    }
+
+    /// The record of the write that took it.
+    pub fn record(&self) -> RecordId {
+        self.record
+    }
+
+    pub fn claim(&self) -> CallId {
+        self.claim
+    }
+
+    /// As JSON, once its write has succeeded.
+    pub fn created_id(&self) -> Option<&str> {
+        self.success.as_ref().map(|success| success.id.as_str())
+    }
+}

@@ -1,0 +1,132 @@
+//! Explains why two bodies have different fingerprints.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::value::RawValue;
+
+use super::{
+    Format, ReadError, Route, Scope, form, head::HeadDigest, json, multipart, read_body,
+    reading::Syntax, rules::Position,
+};
+use crate::{base::text::fold_if, policy::BodyComparison};
+
+/// One line for each place where the bodies differ; none if the route takes them for the same.
+pub fn differences(route: &Route, bodies: [(&Format, &[u8]); 2]) -> Result<Vec<String>, ReadError> {
+    let limit = route.policy.max_body.0;
+    let [first, second] = bodies.map(|(format, body)| read_body(route, format, &body, limit));
+    if first?.digest == second?.digest {
+        return Ok(Vec::new());
+    }
+    let (root, mut lines) = (route.rules.root(), Vec::new());
+    if route.policy.compare.body == BodyComparison::Canonical {
+        let as_json = |(format, body): (&Format, &[u8])| {
+            matches!(format.syntax, Syntax::Json).then_some(())?;
+            json::parse(body, root)?.digest?;
+            let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+            serde_json::from_slice::<Box<RawValue>>(body).ok()
+        };
+        if let [Some(a), Some(b)] = bodies.map(as_json) {
+            compare_json("", root, [Some(&a), Some(&b)], &mut lines);
+        } else if let [Some(a), Some(b)] = bodies.map(|(format, body)| fields(format, body, root)) {
+            let names: BTreeSet<_> = a.keys().chain(b.keys()).collect();
+            let differing = names.into_iter().filter(|&n| a.get(n) != b.get(n));
+            lines.extend(differing.map(|name| {
+                let how = match (a.contains_key(name), b.contains_key(name)) {
+                    (true, false) => "only in the first",
+                    (false, true) => "only in the second",
+                    _ => "differs",
+                };
+                format!("{}: {how}", String::from_utf8_lossy(name).escape_debug())
+            }));
+        }
+    }
+    if lines.is_empty() {
+        let [(_, a), (_, b)] = bodies;
+        let same = a.iter().zip(b).take_while(|(a, b)| a == b).count();
+        lines.push(format!(
+            "byte {}: differs. Bytes are compared under `compare.body = \"exact\"`, for other media \
+             types, and when a body is malformed, repeats a name or nests too deeply",
+            same + 1
+        ));
+    }
+    Ok(lines)
+}
+
+/// Whether `dedupe_by` would take the bodies for one write.
+pub fn share_a_keyless_record(route: &Route, bodies: [(&Format, &[u8]); 2]) -> bool {
+    let (head, ()) = http::Request::new(()).into_parts();
+    let [first, second] = bodies.map(|(format, body)| {
+        let body = read_body(route, format, &body, route.policy.max_body.0).ok()?;
+        Some(
+            HeadDigest::new(route, &head, &Scope::default())
+                .with_fields(route.policy.dedupe_by.as_ref()?, &body),
+        )
+    });
+    first.is_some() && first == second
+}
+
+/// The values of a form or an upload by name.
+fn fields(
+    format: &Format,
+    mut body: &[u8],
+    root: Position<'_>,
+) -> Option<BTreeMap<Vec<u8>, Vec<Vec<u8>>>> {
+    let (mut entries, _) = match &format.syntax {
+        Syntax::Form => form::entries(body, root),
+        Syntax::Multipart { boundary } => multipart::entries(&mut body, boundary, root)?,
+        Syntax::Json | Syntax::Opaque => return None,
+    };
+    let mut fields = BTreeMap::<_, Vec<_>>::new();
+    for (name, value) in entries.sorted() {
+        fields.entry(name.into()).or_default().push(value.into());
+    }
+    Some(fields)
+}
+
+fn compare_json(
+    path: &str,
+    position: Position<'_>,
+    values: [Option<&RawValue>; 2],
+    lines: &mut Vec<String>,
+) {
+    let [a, b] = values.map(|value| json::parse(value?.get().as_bytes(), position)?.digest);
+    if position.is_ignored() || a == b {
+        return;
+    }
+    let below = |step: &str| format!("{path}.{}", step.escape_debug());
+    let elements = |value: Option<&RawValue>| -> Option<Vec<Box<RawValue>>> {
+        serde_json::from_str(value?.get()).ok()
+    };
+    let members = |value: Option<&RawValue>| {
+        let members: BTreeMap<String, Box<RawValue>> = serde_json::from_str(value?.get()).ok()?;
+        let by_compared_name = members.into_iter().map(|(name, value)| {
+            let compared = fold_if(position.fold_names, name.as_bytes()).into_owned();
+            (compared, (name, value))
+        });
+        Some(by_compared_name.collect::<BTreeMap<_, _>>())
+    };
+    if let [Some(a), Some(b)] = values.map(elements) {
+        for index in 0..a.len().max(b.len()) {
+            let values = [&a, &b].map(|side| side.get(index).map(|value| &**value));
+            let path = below(&index.to_string());
+            compare_json(&path, position.element(index), values, lines);
+        }
+    } else if let [Some(a), Some(b)] = values.map(members) {
+        for (compared, (name, _)) in b.iter().chain(&a).collect::<BTreeMap<_, _>>() {
+            let values = [&a, &b].map(|side| side.get(compared).map(|(_, value)| &**value));
+            compare_json(&below(name), position.member(compared), values, lines);
+        }
+    } else {
+        let [a, b] = values.map(|value| value.map_or("nothing".into(), excerpt));
+        let path = path.strip_prefix('.').unwrap_or("the body");
+        lines.push(format!("{path}: {a} in the first, {b} in the second"));
+    }
+}
+
+fn excerpt(value: &RawValue) -> String {
+    let mut text: String = value.get().lines().map(str::trim).collect();
+    if let Some((cut, _)) = text.char_indices().nth(60) {
+        text.replace_range(cut.., "...");
+    }
+    text
+}

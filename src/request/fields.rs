@@ -1,0 +1,62 @@
+//! The values that a route reads from a request's body.
+
+use crate::{
+    base::{
+        digest::{Digest, Hasher},
+        text::fold_if,
+    },
+    policy::FieldPath,
+};
+
+/// A longer value is only digested, since a write keeps its fields' text while it is in flight.
+const MAX_TEXT: usize = 4096;
+
+/// What a request holds at a field path. Absent, `null` and `""` have no `Value`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Value {
+    /// Equal for values that count as one, such as `123` and `"123"`.
+    pub identity: Digest,
+    /// `None` for an object, an array, long text, other bytes, and a repeat that differs.
+    pub text: Option<String>,
+}
+
+impl Value {
+    pub fn scalar(bytes: &[u8], ignore_case: bool) -> Option<Self> {
+        (!bytes.is_empty()).then(|| Self {
+            identity: Hasher::new("scalar").stream(&fold_if(ignore_case, bytes)).finish(),
+            text: str::from_utf8(bytes).ok().filter(|it| it.len() <= MAX_TEXT).map(String::from),
+        })
+    }
+
+    pub fn composite(canonical: &[u8]) -> Self {
+        Self { identity: Hasher::new("composite").stream(canonical).finish(), text: None }
+    }
+}
+
+/// The values of those fields of a request that its route reads.
+#[derive(Clone, Debug, Default)]
+pub struct Fields(Vec<(FieldPath, Value, usize)>);
+
+impl Fields {
+    pub fn get(&self, path: &FieldPath) -> Option<&Value> {
+        self.with_count(path).map(|(value, _)| value)
+    }
+
+    /// The value, and how many times the field has one.
+    pub fn with_count(&self, path: &FieldPath) -> Option<(&Value, usize)> {
+        let found = self.0.iter().find(|(known, ..)| known == path);
+        found.map(|(_, value, count)| (value, *count))
+    }
+
+    pub fn add(&mut self, path: &FieldPath, value: Value) {
+        let Some((_, known, count)) = self.0.iter_mut().find(|(known, ..)| known == path) else {
+            return self.0.push((path.clone(), value, 1));
+        };
+        // Which repeat the upstream goes by is not known, so those that differ count together.
+        if known.identity != value.identity {
+            let before = Hasher::new("repeats").field(known.identity.0).count(*count).finish();
+            *known = Value::composite(&[before.0, value.identity.0].concat());
+        }
+        *count += 1;
+    }
+}

@@ -1,0 +1,137 @@
+//! The idempotency key of a request.
+
+use std::borrow::Cow;
+
+use http::HeaderMap;
+
+use super::fields::Fields;
+use crate::{base::digest::Digest, policy::KeyPolicy};
+
+/// Has neither `Debug` nor `Display`, so that it cannot end up in a log.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Key(Vec<u8>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InvalidKey {
+    TooLong,
+    Several,
+}
+
+impl Key {
+    /// Whether the headers hold a key, valid or not.
+    pub fn is_in(headers: &HeaderMap, policy: &KeyPolicy) -> bool {
+        candidates(headers, policy).next().is_some()
+    }
+
+    pub fn from_headers(
+        headers: &HeaderMap,
+        policy: &KeyPolicy,
+    ) -> Result<Option<Self>, InvalidKey> {
+        let mut keys = candidates(headers, policy);
+        match keys.next() {
+            Some(key) if keys.any(|other| other != key) => Err(InvalidKey::Several),
+            key => key.map(|key| Self::new(&key, policy)).transpose(),
+        }
+    }
+
+    pub fn from_fields(fields: &Fields, policy: &KeyPolicy) -> Result<Option<Self>, InvalidKey> {
+        let Some(value) = policy.field.as_ref().and_then(|path| fields.get(path)) else {
+            return Ok(None);
+        };
+        let text = value.text.as_ref().ok_or(InvalidKey::Several)?;
+        Self::new(text.as_bytes(), policy).map(Some)
+    }
+
+    fn new(key: &[u8], policy: &KeyPolicy) -> Result<Self, InvalidKey> {
+        let characters = std::str::from_utf8(key).map_or(key.len(), |key| key.chars().count());
+        if characters > policy.max_length {
+            return Err(InvalidKey::TooLong);
+        }
+        Ok(Self(key.to_vec()))
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest::of(&self.0)
+    }
+
+    /// The digest of the key that a header with this value carries.
+    pub fn digest_of_header(value: &[u8]) -> Digest {
+        Digest::of(&unquote(value))
+    }
+}
+
+fn candidates<'a>(
+    headers: &'a HeaderMap,
+    policy: &KeyPolicy,
+) -> impl Iterator<Item = Cow<'a, [u8]>> {
+    let values = (policy.headers.iter()).flat_map(|name| headers.get_all(&name.0));
+    let keys = values.map(|value| unquote(value.as_bytes().trim_ascii()));
+    keys.filter(|key| !key.is_empty())
+}
+
+/// The content of an RFC 9651 string. Anything else is a bare key, quotes and all.
+fn unquote(value: &[u8]) -> Cow<'_, [u8]> {
+    let [b'"', rest @ ..] = value else {
+        return value.into();
+    };
+    let (mut key, mut rest) = (Vec::new(), rest);
+    loop {
+        rest = match rest {
+            [b'"'] => return key.into(),
+            [b'\\', byte @ (b'"' | b'\\'), rest @ ..] => {
+                key.push(*byte);
+                rest
+            }
+            [] | [b'"' | b'\\', ..] => return value.into(),
+            [byte, rest @ ..] => {
+                key.push(*byte);
+                rest
+            }
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{base::headers::from_pairs, config::test_policy};
+
+    fn key(values: &[&str]) -> Result<Option<String>, InvalidKey> {
+        let names = ["idempotency-key", "x-idempotency-key", "idempotency-key"];
+        let pairs: Vec<_> = names.into_iter().zip(values.iter().copied()).collect();
+        let key = Key::from_headers(&from_pairs(&pairs), &test_policy("").key)?;
+        Ok(key.map(|key| String::from_utf8(key.0).unwrap()))
+    }
+
+    #[test]
+    fn a_key_is_bare_or_quoted() {
+        for (value, expected) in [
+            ("abc", "abc"),
+            (r#""abc""#, "abc"),
+            (r#""a\"b\\c""#, r#"a"b\c"#),
+            (r#""abc"#, r#""abc"#),
+            (r#""a"b""#, r#""a"b""#),
+            (r#""a\b""#, r#""a\b""#),
+        ] {
+            assert_eq!(key(&[value]), Ok(Some(expected.into())));
+        }
+    }
+
+    #[test]
+    fn headers_must_agree_and_empty_ones_do_not_count() {
+        assert_eq!(key(&["", r#""""#]), Ok(None));
+        assert_eq!(key(&["", "a", r#""a""#]), Ok(Some("a".into())));
+        assert_eq!(key(&["a", "b"]), Err(InvalidKey::Several));
+        assert_eq!(key(&["a", "", "A"]), Err(InvalidKey::Several));
+    }
+
+    #[test]
+    fn length_is_in_characters() {
+        assert!(key(&[&"ש".repeat(255)]).is_ok());
+        assert_eq!(key(&[&"x".repeat(256)]), Err(InvalidKey::TooLong));
+    }
+}

@@ -1,0 +1,31 @@
+//! Reads a request: its route, key, caller and body, and the digests that say which requests are
+//! the same. No I/O.
+//!
+//! Stored records hold these digests. A change to any of them breaks retries across an upgrade,
+//! which is why the tests pin them.
+
+mod caller;
+mod difference;
+mod fields;
+mod fingerprint;
+mod form;
+mod head;
+mod json;
+mod key;
+mod multipart;
+mod reading;
+mod router;
+mod rules;
+#[cfg(test)]
+mod tests;
+mod write;
+
+pub use self::{
+    caller::{Caller, lookup_headers},
+    difference::{differences, share_a_keyless_record},
+    fingerprint::{Comparison, Fingerprint, Scheme, Scope},
+    key::{InvalidKey, Key},
+    reading::{Format, ParsedBody, ReadError, read_body},
+    router::{Route, Routes},
+    write::{ReferenceLink, Write},
+};

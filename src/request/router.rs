@@ -1,0 +1,228 @@
+//! Finds the policy of a request.
+
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+
+use http::Method;
+
+use super::rules::Rules;
+use crate::{
+    base::text::fold_if,
+    policy::{Pattern, Policy, Segment, path, write_method},
+    telemetry::RouteCounters,
+};
+
+/// One `match` with its policy, or the defaults.
+pub struct Route {
+    /// Names the route in logs and metrics.
+    pub label: String,
+    pattern: Option<Pattern>,
+    pub policy: Policy,
+    pub rules: Rules,
+    pub counters: RouteCounters,
+}
+
+pub struct Routes {
+    /// In the order of the file.
+    listed: Vec<Arc<Route>>,
+    by_method: Vec<(Method, Node)>,
+    pub default: Arc<Route>,
+}
+
+#[derive(Default)]
+struct Node {
+    here: Option<Arc<Route>>,
+    literals: BTreeMap<Vec<u8>, Node>,
+    parameter: Option<Box<Node>>,
+    tail: Option<Arc<Route>>,
+}
+
+impl Routes {
+    pub fn new(defaults: Policy) -> Self {
+        Self { listed: Vec::new(), by_method: Vec::new(), default: Route::new(None, defaults) }
+    }
+
+    /// Fails with the label of a route that already matches the same requests.
+    pub fn add(&mut self, pattern: Pattern, policy: Policy) -> Result<(), String> {
+        let known = (self.by_method.iter()).position(|(method, _)| *method == pattern.method);
+        let index = known.unwrap_or_else(|| {
+            (self.by_method).push((pattern.method.clone(), Node::default()));
+            self.by_method.len() - 1
+        });
+        let slot = self.by_method[index].1.slot(&pattern.segments);
+        if let Some(other) = slot {
+            return Err(other.label.clone());
+        }
+        let route = slot.insert(Route::new(Some(pattern), policy));
+        self.listed.push(route.clone());
+        Ok(())
+    }
+
+    /// The most specific route: from the left, a literal beats a parameter, which beats a tail.
+    pub fn find(&self, method: &Method, path: &str) -> &Arc<Route> {
+        let tree = self.by_method.iter().find(|(known, _)| known == method);
+        let found = tree.and_then(|(_, root)| root.find(&path::segments(path)));
+        found.unwrap_or(&self.default)
+    }
+
+    /// The route here that takes the requests of a route from another set.
+    pub fn covering(&self, route: &Route) -> &Arc<Route> {
+        // No literal has braces, so a pattern's own text is a path that only parameters match.
+        let request = route.label.split_once(' ');
+        let request = request.and_then(|(method, path)| Some((write_method(method)?, path)));
+        request.map_or(&self.default, |(method, path)| self.find(&method, path))
+    }
+
+    /// Every route, the defaults last.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Arc<Route>> {
+        self.listed.iter().chain([&self.default])
+    }
+}
+
+impl Route {
+    fn new(pattern: Option<Pattern>, policy: Policy) -> Arc<Self> {
+        let label = (pattern.as_ref()).map_or("default".into(), Pattern::to_string);
+        Arc::new(Self {
+            counters: RouteCounters::new(&label),
+            label,
+            pattern,
+            rules: Rules::new(&policy),
+            policy,
+        })
+    }
+
+    /// `POST /orders/17`: the same text for every spelling of a request that this route matched.
+    pub fn request_line(&self, method: &Method, path: &str) -> String {
+        let mut line = String::with_capacity(path.len() + 8);
+        line.push_str(method.as_str());
+        line.push(' ');
+        let (sent, expected) = (path::segments(path), self.segments());
+        let segments = (sent.iter().enumerate()).map(|(index, sent)| match expected.get(index) {
+            Some(Segment::Literal(literal)) => &literal[..],
+            _ => sent,
+        });
+        path::write(segments, &mut line);
+        line
+    }
+
+    /// Whether both routes give a request that is spelled as either expects the same line.
+    pub fn spells_like(&self, other: &Self) -> bool {
+        let mut pairs = self.segments().iter().zip(other.segments());
+        pairs.all(|pair| !matches!(pair, (Segment::Literal(a), Segment::Literal(b)) if a != b))
+    }
+
+    /// The decoded value of a `{parameter}` in a path that this route matched.
+    pub fn parameter(&self, name: &str, path: &str) -> Option<Vec<u8>> {
+        let (index, sent) = (self.pattern.as_ref()?.position(name)?, path::segments(path));
+        match self.segments()[index] {
+            Segment::Tail(_) => Some(sent.get(index..)?.join(&b'/')),
+            _ => Some(sent.get(index)?.to_vec()),
+        }
+    }
+
+    fn segments(&self) -> &[Segment] {
+        self.pattern.as_ref().map_or(&[], |p| &p.segments)
+    }
+}
+
+impl Node {
+    fn slot(&mut self, segments: &[Segment]) -> &mut Option<Arc<Route>> {
+        match segments {
+            [] => &mut self.here,
+            [Segment::Tail(_), ..] => &mut self.tail,
+            [Segment::Parameter(_), rest @ ..] => self.parameter.get_or_insert_default().slot(rest),
+            [Segment::Literal(literal), rest @ ..] => {
+                let literal = fold_if(true, literal).into_owned();
+                self.literals.entry(literal).or_default().slot(rest)
+            }
+        }
+    }
+
+    fn find(&self, segments: &[Cow<'_, [u8]>]) -> Option<&Arc<Route>> {
+        let closer = match segments {
+            [] => self.here.as_ref(),
+            [first, rest @ ..] => (self.literals.get(&*fold_if(true, first)))
+                .and_then(|node| node.find(rest))
+                .or_else(|| self.parameter.as_ref()?.find(rest)),
+        };
+        closer.or(self.tail.as_ref())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::test_policy;
+
+    fn routes(patterns: &[&str]) -> Result<Routes, String> {
+        let mut routes = Routes::new(test_policy(""));
+        for pattern in patterns {
+            routes.add(pattern.parse()?, test_policy(""))?;
+        }
+        Ok(routes)
+    }
+
+    #[test]
+    fn the_most_specific_route_wins_in_any_order() {
+        let mut patterns = ["POST /a/{*rest}", "POST /a/{id}/c", "POST /a/b/{x}", "PUT /a"];
+        for _ in 0..2 {
+            let routes = routes(&patterns).unwrap();
+            let label = |path| routes.find(&Method::POST, path).label.clone();
+            assert_eq!(label("/a/b/c"), "POST /a/b/{x}");
+            assert_eq!(label("/a/z/c"), "POST /a/{id}/c");
+            assert_eq!(label("/a/b/c/d"), "POST /a/{*rest}");
+            assert_eq!(label("/b"), "default");
+            patterns.reverse();
+        }
+    }
+
+    #[test]
+    fn lenient_spellings_share_a_route_and_a_record() {
+        let routes = routes(&["post  /deals/{id}/docs/"]).unwrap();
+        let line = |path| (routes.find(&Method::POST, path)).request_line(&Method::POST, path);
+        for path in [
+            "/deals/Ab/docs",
+            "/DEALS/Ab/Docs/",
+            "//deals//Ab/docs",
+            "/../x/../deals/./Ab/docs",
+            "/deals/Ab/x/%2e%2E;y/docs",
+            "/deals;v=1/Ab/docs;jsessionid=2",
+            "/%64eals/%41b/docs",
+        ] {
+            assert_eq!(line(path), "POST /deals/Ab/docs", "{path}");
+        }
+        assert_eq!(line("/deals/ab/docs"), "POST /deals/ab/docs");
+        assert_eq!(line("/deals/a%2fb/DOCS"), "POST /deals/a%2Fb/docs");
+        assert_eq!(line("/Other/%c3%a9/%2541/"), "POST /Other/%C3%A9/%2541");
+        assert_eq!(line("/"), "POST /");
+    }
+
+    #[test]
+    fn parameters_are_decoded() {
+        let routes = routes(&["POST /a/{id}/{*rest}"]).unwrap();
+        let path = "/a/x%20y/b//c";
+        let parameter = |name| routes.find(&Method::POST, path).parameter(name, path);
+        assert_eq!(parameter("id").unwrap(), b"x y");
+        assert_eq!(parameter("rest").unwrap(), b"b/c");
+    }
+
+    #[test]
+    fn malformed_and_repeated_patterns_are_refused() {
+        for pattern in [
+            "/a",
+            "GET /a",
+            "POST a",
+            "POST /a?b",
+            "POST /{a",
+            "POST /{}",
+            "POST /{a}.json",
+            "POST /:id",
+            "POST /a/*",
+            "POST /{*a}/b",
+            "POST /{a}/{a}",
+        ] {
+            assert!(routes(&[pattern]).is_err(), "{pattern}");
+        }
+        let repeated = routes(&["POST /a/{x}", "POST /A/{y}/"]);
+        assert_eq!(repeated.err().unwrap(), "POST /a/{x}");
+    }
+}

@@ -1,0 +1,128 @@
+"""Plants one fault at a time in a copy of the source, and fails unless the simulation catches it.
+
+Arguments narrow it to the faults whose names contain one of them.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+COPY = ROOT / "target" / "planted"
+
+
+class Fault(NamedTuple):
+    name: str
+    file: str
+    sound: str
+    broken: str
+
+
+FAULTS = [
+    Fault(
+        "An attempt with no status frees its key",
+        "guard/attempt.rs",
+        "Err(SendError::MaybeSent) => (AttemptOutcome::Unknown, None)",
+        "Err(SendError::MaybeSent) => (AttemptOutcome::Released, None)",
+    ),
+    Fault(
+        "A release ignores the checkpoint",
+        "record/transition.rs",
+        "attempt.is_resend || attempt.checkpoint.is_some()",
+        "attempt.is_resend",
+    ),
+    Fault(
+        "An unknown write gives up its reference",
+        "record/reference.rs",
+        "=> HolderStatus::Unknown",
+        "=> HolderStatus::Free",
+    ),
+    Fault(
+        "A resend does not wait for resend_after",
+        "record/decide.rs",
+        "true if quiet_in.is_zero()",
+        "true",
+    ),
+    Fault(
+        "The lease is not checked before sending",
+        "guard/attempt.rs",
+        "self.claim.check_lease().await",
+        "Ok(())",
+    ),
+    Fault(
+        "A claim that lands late is left behind",
+        "guard/unclaimed.rs",
+        "claim.end_if_it_lands().await",
+        "drop(claim)",
+    ),
+    Fault(
+        "An operator frees a running write",
+        "record/transition.rs",
+        "Event::Released if self.status() == RecordStatus::Running",
+        "Event::Released if false",
+    ),
+    Fault(
+        "An operator replaces a stored answer",
+        "record/transition.rs",
+        "self.unknown()?;",
+        "",
+    ),
+    Fault(
+        "A 404 from exists is believed at once",
+        "record/reference.rs",
+        "self.expiry.now < it.at + resend_after",
+        "self.expiry.now < it.at",
+    ),
+    Fault(
+        "An answer lasts half of its ttl",
+        "record/transition.rs",
+        "ttl_remaining: Some(self.meta.ttl)",
+        "ttl_remaining: Some(self.meta.ttl / 2)",
+    ),
+    Fault(
+        "Every route forwards when the store fails",
+        "guard/mod.rs",
+        "write.policy().on_store_error == OnStoreError::Forward",
+        "true",
+    ),
+]
+
+
+def catch(fault: Fault) -> str | None:
+    """What the simulation says of the fault, or None if it says nothing."""
+    file = COPY / "src" / fault.file
+    source = file.read_text()
+    if source.count(fault.sound) != 1:
+        sys.exit(f"{fault.file} must have {fault.sound!r} exactly once")
+    file.write_text(source.replace(fault.sound, fault.broken))
+    command = ["cargo", "test", "--locked", "--lib", "the_promises_hold_under_faults"]
+    environment = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target"), "SEEDS": "10000"}
+    run = subprocess.run(command, cwd=COPY, env=environment, capture_output=True, text=True, check=False)
+    file.write_text(source)
+    if "running 1 test" not in run.stdout:
+        sys.exit(run.stderr)
+    found = re.search(r"seed (\d+) broke a promise: ([^:\n]+)", run.stdout)
+    return found and f"seed {found[1]}: {found[2]}"
+
+
+def main() -> None:
+    shutil.rmtree(COPY, ignore_errors=True)
+    for folder in ["src", "benches"]:
+        shutil.copytree(ROOT / folder, COPY / folder, copy_function=shutil.copy)
+    for file in ["Cargo.toml", "Cargo.lock", "proxy.toml.example"]:
+        shutil.copy(ROOT / file, COPY)
+    missed = 0
+    for fault in FAULTS:
+        if any(word in fault.name for word in sys.argv[1:] or [""]):
+            result = catch(fault)
+            missed += result is None
+            print(f"{fault.name}: {result or 'NOT CAUGHT'}", flush=True)
+    sys.exit(missed > 0)
+
+
+if __name__ == "__main__":
+    main()

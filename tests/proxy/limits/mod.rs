@@ -1,0 +1,7 @@
+//! What happens at each limit.
+
+#[cfg(target_os = "linux")]
+mod exhaustion;
+mod hostile;
+#[cfg(target_os = "linux")]
+mod uploads;

@@ -1,0 +1,5 @@
+//! The configurations that the docs and `examples/` offer.
+
+mod courier;
+mod freight;
+mod page;

@@ -1,0 +1,11 @@
+//! The life of a record: storing, replaying, refusing, quotas and references.
+
+pub mod answers;
+mod errors;
+mod life;
+mod observe;
+mod quotas;
+mod refusals;
+mod release_if;
+mod unique;
+mod wait;

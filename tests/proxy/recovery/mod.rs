@@ -1,0 +1,6 @@
+//! What a retry does about an unknown record.
+
+pub mod checkpoints;
+mod lookup;
+mod resend;
+pub mod second_proxy;

@@ -1,0 +1,84 @@
+//! Redis found through Sentinel.
+
+use std::collections::HashMap;
+
+use crate::support::*;
+
+/// It is slow to declare a death, so that a busy machine causes no failover of its own.
+fn watch(primary: &Redis) -> Redis {
+    let config = format!(
+        "sentinel monitor main 127.0.0.1 {} 2\nsentinel down-after-milliseconds main 600000\n\
+         sentinel failover-timeout main 3000",
+        primary.port
+    );
+    let sentinel = Redis::sentinel(&config, &[]);
+    // After a stall of 2 s it would sit out 30 s, and then find the replica too stale to promote.
+    // Redis 6.2 lacks this setting.
+    _ = sentinel.try_run::<()>(&["SENTINEL", "DEBUG", "TILT-TRIGGER", "600000"]);
+    sentinel
+}
+
+fn through(sentinels: &[Redis]) -> String {
+    let nodes: Vec<_> = sentinels.iter().map(Redis::url).collect();
+    format!("store.sentinel = {{ master = 'main', nodes = {nodes:?} }}\n")
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn heavy_nothing_runs_twice_when_the_primary_and_a_sentinel_die_under_load() {
+    let _alone = heavy();
+    let (scene, sink, primary) = (without_store(), Sink::start(), Redis::start(&[]));
+    let heir = primary.replica();
+    let sentinels = [(); 3].map(|()| watch(&primary));
+    for sentinel in &sentinels {
+        until("the sentinels to meet", || {
+            let seen: HashMap<String, String> = sentinel.run(&["SENTINEL", "MASTER", "main"]);
+            seen["num-slaves"] == "1" && seen["num-other-sentinels"] == "2"
+        });
+    }
+    let settings = "store.wait_replicas = 1\nstore.lease = '2s'\n";
+    let config = [settings, &through(&sentinels), &sink.config()].concat();
+    let proxies = [scene.proxy(&config), scene.proxy(&config)];
+
+    let mut next_replica = None;
+    let report = under_load(&proxies, &sink, |load| {
+        load.advance(300);
+        primary.kill();
+        sentinels[0].kill();
+        for sentinel in &sentinels[1..] {
+            sentinel.run::<()>(&["SENTINEL", "SET", "main", "down-after-milliseconds", "2000"]);
+        }
+        until("the failover", || heir.info("role") == "master");
+        next_replica = Some(heir.replica());
+        load.advance(300);
+    });
+    // Answers do not wait for replicas, so the last few may have died with the primary.
+    assert_eq!(report.run_twice, 0, "{report}");
+    assert!(report.unknown < 100, "{report}");
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_sentinel_that_still_names_a_former_primary_is_passed_over() {
+    let (scene, primary, former) = (without_store(), Redis::start(&[]), Redis::start(&[]));
+    // Each is alone, as if cut off, and so neither learns from the other.
+    let sentinels = [watch(&former), watch(&primary)];
+    former.run::<()>(&["REPLICAOF", "127.0.0.1", &free_port().to_string()]);
+    assert_guards(&scene.proxy(&through(&sentinels)), "k");
+    assert_eq!(primary.run::<usize>(&["DBSIZE"]), 1);
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn sentinels_are_needed_to_find_the_primary_and_not_to_keep_it() {
+    let (scene, primary) = (without_store(), Redis::start(&[]));
+    let sentinels = [watch(&primary)];
+    sentinels[0].kill();
+    let proxy = scene.proxy(&through(&sentinels));
+    assert_unavailable(&proxy, "k");
+
+    sentinels[0].restart();
+    assert_guards(&proxy, "k");
+    sentinels[0].kill();
+    assert_guards(&proxy, "later");
+}

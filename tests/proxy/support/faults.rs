@@ -1,0 +1,40 @@
+//! What the tests of failing stores and of limits share.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::*;
+
+/// For tests that are not about `store.timeout`, which a busy machine could otherwise trip.
+pub const PATIENT: &str = "store.timeout = '50s'\n";
+
+/// Held by each test that keeps every core busy, so that they do not starve one another.
+pub fn heavy() -> MutexGuard<'static, ()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A scene whose store is named by the proxy's file.
+pub fn without_store() -> Scene {
+    let mut scene = Scene::embedded();
+    scene.store = None;
+    scene
+}
+
+/// Asserts that a new key runs and is then replayed, and returns its answer.
+#[track_caller]
+pub fn assert_guards(proxy: &Proxy, key: &str) -> Answer {
+    let first = proxy.post(key).past(OUTAGE).assert_fresh(201);
+    proxy.post(key).past(OUTAGE).assert_replays(&first);
+    first
+}
+
+#[track_caller]
+pub fn assert_unavailable(proxy: &Proxy, key: &str) -> Answer {
+    proxy.post(key).send().assert_error(503, "store_unavailable")
+}
+
+#[track_caller]
+pub fn await_metric(proxy: &Proxy, name: &str, value: u32) {
+    let name = format!("idemproxy_{name}");
+    until(&format!("{name} to be {value}"), || proxy.metric(&name) == f64::from(value));
+}
