@@ -17,7 +17,7 @@ use crate::{
     config::{Config, Sources},
     policy::Pattern,
     record::{Expiry, Record, Reference, Sealer, Stored},
-    request::{Format, Key, ParsedBody, Routes, differences, read_body},
+    request::{Format, Key, Reading, Routes, differences, read_body},
 };
 
 static ROUTES: LazyLock<Routes> = LazyLock::new(|| {
@@ -128,8 +128,8 @@ fn format(media_type: &'static str) -> Format {
     Format::of(&HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(media_type))]))
 }
 
-fn read(path: &str, format: &Format, body: &impl Source) -> ParsedBody {
-    read_body(ROUTES.find(&Method::POST, path), format, body, u32::MAX.into()).unwrap()
+fn read(path: &str, format: &Format, body: &impl Source) -> Reading {
+    read_body(ROUTES.find(&Method::POST, path), format, body, u32::MAX.into()).unwrap().current
 }
 
 /// Whether `serde_json` has rounded none of the numbers.

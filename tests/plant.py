@@ -80,8 +80,14 @@ FAULTS = [
     Fault(
         "An answer lasts half of its ttl",
         "record/transition.rs",
-        "ttl_remaining: Some(self.meta.ttl)",
-        "ttl_remaining: Some(self.meta.ttl / 2)",
+        "ttl_remaining: Some(ttl),",
+        "ttl_remaining: Some(ttl / 2),",
+    ),
+    Fault(
+        "An owner without its lease keeps its connection",
+        "guard/claim.rs",
+        "if !write.policy().recovery.may_resend()",
+        "if true",
     ),
     Fault(
         "Every route forwards when the store fails",

@@ -86,6 +86,22 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
     name.eq_ignore_ascii_case(b"text/event-stream")
 }
 
+/// Whether the value of an `Authorization` header is of this scheme.
+pub fn has_scheme(credentials: &[u8], scheme: &str) -> bool {
+    let name = credentials.trim_ascii().split(u8::is_ascii_whitespace).next();
+    name.is_some_and(|name| name.eq_ignore_ascii_case(scheme.as_bytes()))
+}
+
+/// Whether a server that accepts these credentials takes every later request on the connection for
+/// the same user's.
+pub fn signs_in_a_connection(credentials: &[u8]) -> bool {
+    ["NTLM", "Negotiate", "Kerberos"].into_iter().any(|scheme| has_scheme(credentials, scheme))
+}
+
+pub fn has_connection_sign_in(request: &HeaderMap) -> bool {
+    request.get_all(AUTHORIZATION).iter().any(|it| signs_in_a_connection(it.as_bytes()))
+}
+
 /// The token of an `Authorization: Bearer` header.
 pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     let value = headers.get(AUTHORIZATION)?.to_str().ok()?;

@@ -1,6 +1,6 @@
 //! How a call can end, and the proxy's own answers.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -60,7 +60,7 @@ pub struct Description {
     /// Whether the same request is worth sending again in a second.
     transient: bool,
     pub title: &'static str,
-    pub advice: &'static str,
+    advice: &'static str,
 }
 
 impl Outcome {
@@ -155,6 +155,15 @@ impl From<Code> for Refusal {
 }
 
 impl Refusal {
+    /// What the client should do. With a record, it is only this call that sent nothing.
+    pub fn advice(&self) -> Cow<'static, str> {
+        let advice = self.code.describe().advice;
+        match advice.strip_prefix("Nothing was sent.").filter(|_| self.record.is_some()) {
+            Some(rest) => format!("An earlier attempt may have run.{rest}").into(),
+            None => advice.into(),
+        }
+    }
+
     pub fn retry_after(self, retry_after: Option<Duration>) -> Self {
         Self { retry_after, ..self }
     }

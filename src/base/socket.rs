@@ -1,14 +1,18 @@
-//! A TCP connection, as both sides of the proxy want it.
+//! A connection, as both sides of the proxy want it.
 
 use std::{
     cell::RefCell,
-    io::{
-        ErrorKind, IoSlice, {self},
-    },
+    io::{self, ErrorKind, IoSlice, Read},
+    os::fd::AsFd,
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
 };
 
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -22,36 +26,52 @@ thread_local! {
     static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-pub struct Socket {
-    stream: TcpStream,
-    outlasts_reset: bool,
+/// Once set, the next read asks the kernel even if the runtime knows of nothing to read.
+pub type Recheck = Arc<AtomicBool>;
+
+pub struct Socket<S = TcpStream> {
+    stream: S,
+    /// Only a connection to the upstream has one.
+    recheck: Option<Recheck>,
     /// The kernel reports a reset only once. Without it, a body that was cut off could look whole.
     was_reset: bool,
 }
 
-impl Socket {
-    pub fn from_client(stream: TcpStream) -> Self {
-        _ = stream.set_nodelay(true);
-        Self { stream, outlasts_reset: false, was_reset: false }
+impl<S: AsFd> Socket<S> {
+    pub fn from_client(stream: S) -> Self {
+        _ = SockRef::from(&stream).set_tcp_nodelay(true);
+        Self { stream, recheck: None, was_reset: false }
     }
 
     /// A server that refuses an upload early closes without reading it, which resets the
     /// connection. Its answer is still there to be read, but hyper would give up at the failed
     /// write and a plain 401 would become an unknown outcome. So such writes are dropped, and the
     /// read that follows finds either the answer or the end of the connection.
-    pub fn to_upstream(stream: TcpStream) -> Self {
-        Self { outlasts_reset: true, ..Self::from_client(stream) }
+    pub fn to_upstream(stream: S, recheck: Recheck) -> Self {
+        Self { recheck: Some(recheck), ..Self::from_client(stream) }
     }
 }
 
-impl AsyncRead for Socket {
+impl<S: AsyncRead + AsFd + Unpin> AsyncRead for Socket<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let room = buffer.remaining();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        let is_rechecked = self.recheck.as_ref().is_some_and(|it| it.swap(false, Relaxed));
+        match Pin::new(&mut self.stream).poll_read(cx, buffer) {
+            Poll::Ready(read) => read?,
+            Poll::Pending if !is_rechecked => return Poll::Pending,
+            Poll::Pending => {
+                match (&*SockRef::from(&self.stream))
+                    .read(buffer.initialize_unfilled_to(room.min(64)))
+                {
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => return Poll::Pending,
+                    read => buffer.advance(read?),
+                }
+            }
+        }
         Poll::Ready(match self.was_reset && buffer.remaining() == room {
             true => Err(ErrorKind::ConnectionReset.into()),
             false => Ok(()),
@@ -59,7 +79,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl<S: AsyncWrite + Unpin> AsyncWrite for Socket<S> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -85,7 +105,9 @@ impl AsyncWrite for Socket {
             _ => stream.poll_write_vectored(cx, slices),
         };
         Poll::Ready(ready!(written).or_else(|error| match error.kind() {
-            kind @ (ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) if self.outlasts_reset => {
+            kind @ (ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
+                if self.recheck.is_some() =>
+            {
                 self.was_reset |= kind == ErrorKind::ConnectionReset;
                 Ok(length)
             }
@@ -116,11 +138,26 @@ mod tests {
     use super::*;
 
     #[tokio::test]
+    async fn a_recheck_finds_a_close_that_the_runtime_has_not_seen() {
+        let ((ours, theirs), recheck) =
+            (tokio::net::UnixStream::pair().unwrap(), Recheck::default());
+        let mut socket = Socket::to_upstream(ours, recheck.clone());
+        let mut read = || {
+            let cx = &mut Context::from_waker(std::task::Waker::noop());
+            Pin::new(&mut socket).poll_read(cx, &mut ReadBuf::new(&mut [0])).is_ready()
+        };
+        drop(theirs);
+        assert!(!read());
+        recheck.store(true, Relaxed);
+        assert!(read());
+    }
+
+    #[tokio::test]
     async fn a_reset_that_a_write_met_comes_after_the_answer() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let (mut socket, mut server) =
-            (Socket::to_upstream(stream), listener.accept().await.unwrap().0);
+            (Socket::to_upstream(stream, Recheck::default()), listener.accept().await.unwrap().0);
         socket.write_all(b"never read").await.unwrap();
         server.peek(&mut [0]).await.unwrap();
         server.write_all(b"half an answer").await.unwrap();

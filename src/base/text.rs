@@ -1,4 +1,4 @@
-//! Text that ignores letter case, and text that must stay secret.
+//! Text that is matched loosely, and text that must stay secret.
 
 use std::{borrow::Cow, fmt, str::FromStr};
 
@@ -17,6 +17,22 @@ pub fn fold_if(wanted: bool, text: &[u8]) -> Cow<'_, [u8]> {
         folded.extend(chunk.invalid());
     }
     Cow::Owned(folded)
+}
+
+/// Whether `text` fits a pattern in which `*` stands for anything.
+pub fn fits_wildcard(pattern: &str, text: &[u8]) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else {
+        return pattern.as_bytes() == text;
+    };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between =
+        text.strip_prefix(first.as_bytes()).and_then(|it| it.strip_suffix(last.as_bytes()));
+    let after = |text: &'_ [u8], piece: &str| {
+        Some(memchr::memmem::find(text, piece.as_bytes())? + piece.len())
+    };
+    between.is_some_and(|text| {
+        middle.split('*').try_fold(text, |text, piece| Some(&text[after(text, piece)?..])).is_some()
+    })
 }
 
 /// Text that is or may contain a credential. It is never shown.

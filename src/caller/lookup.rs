@@ -17,9 +17,7 @@ use crate::{
     },
     policy::{CallerLookup, FieldPath, Policy, scalar_text, select},
     request::lookup_headers,
-    upstream::{
-        Pool, {self},
-    },
+    upstream::{self, Pool},
 };
 
 /// The most credentials that are remembered. The least recently used make way.
@@ -85,7 +83,7 @@ impl CallerCache {
     ) -> Result<Arc<str>, CallerError> {
         let failed =
             |cause: String| CallerError::Unavailable(format!("{}: {cause}", lookup.get.path()));
-        let target = (lookup.get.fill(|_| None)).ok_or_else(|| failed("not a target".into()))?;
+        let target = lookup.get.fill(|_| None).map_err(failed)?;
         let reply = upstream::lookup(&self.upstream, target, headers, self.timeout).await;
         let reply = reply.map_err(|error| failed(error.to_string()))?;
         match reply.status() {

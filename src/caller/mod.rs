@@ -2,6 +2,7 @@
 
 mod jwt;
 mod lookup;
+mod token;
 
 use bytes::Bytes;
 use http::{HeaderMap, Response};

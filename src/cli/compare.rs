@@ -10,8 +10,9 @@ use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
 
 use super::Failure;
 use crate::{
+    base::method,
     config::{Config, Sources},
-    policy::{Mode, write_method},
+    policy::Mode,
     request::{Format, differences, share_a_keyless_record},
 };
 
@@ -37,7 +38,7 @@ pub fn run(
 ) -> Result<ExitCode, Failure> {
     let routes = Config::load_routes(sources)?;
     let request = arguments.route.trim().split_once(char::is_whitespace);
-    let request = request.and_then(|(method, path)| Some((write_method(method)?, path.trim())));
+    let request = request.and_then(|(method, path)| Some((method::parse(method)?, path.trim())));
     let usage = "--route must be a write's method and path, like \"POST /shipments\"";
     let (method, target) = request.ok_or(Failure::Usage(usage.into()))?;
     let route = routes.find(&method, target.split('?').next().unwrap_or(target));

@@ -1,5 +1,7 @@
 //! Turns a route's checked settings into its policy.
 
+use std::time::Duration;
+
 use http::StatusCode;
 
 use super::route::*;
@@ -9,9 +11,26 @@ impl From<RouteTable> for Policy {
     fn from(table: RouteTable) -> Self {
         let RouteTable { key, compare, response, quota, recovery, .. } = table;
         let error = |(code, ErrorTable { status, body })| (code, CustomError { status, body });
+        let recovery = RecoveryPolicy {
+            on_unknown: recovery.on_unknown,
+            resend_after: recovery.resend_after.0,
+            checkpoints: recovery.checkpoints,
+            lookup: recovery.lookup.map(|lookup| RecoveryLookup {
+                get: lookup.get,
+                select: lookup.select,
+                status: StatusCode::from_u16(lookup.status).unwrap_or_default(),
+                verify: lookup.verify.0,
+            }),
+        };
+        // A record that expired before it was quiet would let a retry run beside the first attempt.
+        let shortest_hold =
+            if recovery.may_resend() { 2 * recovery.resend_after } else { Duration::ZERO };
         Self {
             mode: table.mode,
             ttl: table.ttl.0,
+            hold_ttl: table.ttl.0.max(shortest_hold),
+            timeout: table.timeout.map(|timeout| timeout.0),
+            body_type: table.body_type,
             max_body: table.max_body,
             wait: table.wait.0,
             on_store_error: table.on_store_error,
@@ -24,6 +43,9 @@ impl From<RouteTable> for Policy {
             },
             caller: table.caller.into(),
             compare: ComparePolicy {
+                edition: if compare.edition == 2 { Edition::Second } else { Edition::First },
+                host: compare.host,
+                ignore_cookies: compare.ignore_cookies,
                 body: compare.body,
                 ignore_name_case: compare.ignore_name_case,
                 keep_name_case: compare.keep_name_case,
@@ -49,17 +71,9 @@ impl From<RouteTable> for Policy {
                 id: unique.id,
                 exists: unique.exists,
                 ttl: unique.ttl.map(|ttl| ttl.0),
+                success: unique.success,
             }),
-            recovery: RecoveryPolicy {
-                on_unknown: recovery.on_unknown,
-                resend_after: recovery.resend_after.0,
-                checkpoints: recovery.checkpoints,
-                lookup: recovery.lookup.map(|lookup| RecoveryLookup {
-                    get: lookup.get,
-                    select: lookup.select,
-                    status: StatusCode::from_u16(lookup.status).unwrap_or_default(),
-                }),
-            },
+            recovery,
             errors: table.errors.into_iter().map(error).collect(),
         }
     }
@@ -72,11 +86,17 @@ impl From<CallerTable> for CallerPolicy {
                 NamedBy::Lookup(CallerLookup { get, select, cache: cache.0 })
             }
             (None, Some(JwtTable { jwks, issuer, audience, claim })) => {
+                let audience = if let Audience::Named(name) = audience { Some(name) } else { None };
                 NamedBy::Jwt(JwtPolicy { jwks, issuer, audience, claim })
             }
             (None, None) => NamedBy::Credentials,
         };
-        Self { headers: table.headers, cookies: table.cookies, named_by }
+        let extract = (table.extract).map(|ExtractTable { header, pattern, verified }| Extract {
+            header,
+            pattern,
+            verified,
+        });
+        Self { headers: table.headers, cookies: table.cookies, extract, named_by }
     }
 }
 

@@ -31,6 +31,7 @@ macro_rules! inline_table {
 
 mod build;
 mod check;
+mod check_route;
 mod document;
 #[cfg(test)]
 mod reference;
@@ -141,10 +142,10 @@ fn routes(
     listed: Vec<RouteTable>,
 ) -> Result<(Routes, Vec<RouteTable>), ConfigError> {
     let defaults =
-        check::defaults(defaults).map_err(|invalid| document.blame("defaults", invalid))?;
+        check_route::defaults(defaults).map_err(|invalid| document.blame("defaults", invalid))?;
     let (mut routes, mut tables) = (Routes::new(defaults.clone().into()), Vec::new());
     for (index, policy) in listed.into_iter().enumerate() {
-        let added = check::route(policy, &mut routes);
+        let added = check_route::route(policy, &mut routes);
         tables.extend(added.map_err(|invalid| document.blame(&format!("route.{index}"), invalid))?);
     }
     tables.push(defaults);
@@ -209,6 +210,9 @@ impl File {
             .chain(&mut self.store.ca_file);
         for path in paths {
             *path = folder.join(&path);
+        }
+        if let Some(origin) = &mut self.upstream.url {
+            origin.resolve_path(folder);
         }
         let policies = self.route.iter_mut().chain([&mut self.defaults]);
         for jwt in policies.filter_map(|policy| policy.caller.jwt.as_mut()) {

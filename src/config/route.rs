@@ -2,7 +2,7 @@
 //!
 //! The comments on settings become the JSON Schema and the configuration reference.
 
-use std::{collections::BTreeMap, num::NonZeroUsize};
+use std::{borrow::Cow, collections::BTreeMap, num::NonZeroUsize};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,21 +11,25 @@ use super::values::Period;
 use crate::{
     base::{one_or_many::OneOrMany, outcome::Code},
     policy::{
-        BodyComparison, FieldPath, FieldPattern, Header, Mode, OnStoreError, OnUnknown, Pattern,
-        Size, Statuses, Template,
+        BodyComparison, BodyType, Capture, FieldPath, FieldPattern, Header, HostComparison, Mode,
+        OnStoreError, OnUnknown, Pattern, Size, Statuses, Template, TextTemplate,
     },
 };
 section! {
     /// How writes are guarded.
     pub struct RouteTable {
-        /// The writes that a route covers, as `"POST /deals/{id}"` or a list of such; `{*rest}`
-        /// matches a tail. Required in a route, and not allowed in `[defaults]`.
+        /// The writes that a route covers, as `"POST /deals/{id}"` or a list of such, with any
+        /// method; `{*rest}` matches a tail. Required in a route, and not allowed in `[defaults]`.
         #[serde(rename = "match")]
         patterns: Option<OneOrMany<Pattern>> = None,
         /// `enforce`; `observe` to forward everything and report what enforcing would catch; `off`.
         mode: Mode = Mode::Enforce,
         /// How long a record lasts from when it became `done` or `unknown`.
         ttl: Period = Period::seconds(86_400),
+        /// In place of `upstream.timeout`. `upstream.late_timeout` is raised to it if need be.
+        timeout: Option<Period> = None,
+        /// Reads the body as `json` or `form`, whatever its `Content-Type` says.
+        body_type: Option<BodyType> = None,
         /// The largest guarded body, as sent and as decoded. At most 1GiB.
         max_body: Size = Size(32 << 20),
         /// How long a duplicate waits for the first call's answer.
@@ -63,6 +67,8 @@ section! {
         headers: Vec<Header> = headers(&["Authorization", "X-API-Key", "API-Key", "X-Auth-Token"]),
         /// Every cookie that carries a credential.
         cookies: Vec<String> = Vec::new(),
+        /// Takes the caller from a part of a header that is signed anew for each request.
+        extract: Option<ExtractTable> = None,
         /// Names the caller by asking the upstream whom the credentials belong to.
         lookup: Option<CallerLookupTable> = None,
         /// Names the caller by a claim of its verified bearer token.
@@ -70,7 +76,8 @@ section! {
     }
 
     pub struct CompareTable {
-        /// `canonical` compares bodies by meaning, `exact` by their bytes.
+        /// `canonical` compares bodies by meaning, `exact` by their bytes, and `ignore` trusts a
+        /// key whatever the body.
         body: BodyComparison = BodyComparison::Canonical,
         /// Whether JSON member names and form field names ignore letter case.
         ignore_name_case: bool = false,
@@ -82,6 +89,14 @@ section! {
         ignore: Vec<FieldPattern> = Vec::new(),
         /// Query parameters that are not compared, or `["*"]` for all.
         ignore_query: Vec<String> = Vec::new(),
+        /// Cookies of an anonymous caller that are not compared; `*` stands for any text.
+        ignore_cookies: Vec<String> = Vec::new(),
+        /// `separate` gives each host name its own records, and `ignore` never looks at it. Left
+        /// out, a keyless write that meets another host's record is refused.
+        host: Option<HostComparison> = None,
+        /// With 2, keyless writes that differ in any way that is compared get their own records.
+        /// With 1, some share a record and are refused. Changing it changes their addresses.
+        edition: u8 = 1,
         /// Request headers that must match too.
         headers: Vec<Header> = Vec::new(),
     }
@@ -92,7 +107,8 @@ section! {
         /// Statuses that are not stored, so that the key can run again.
         release: Vec<Statuses> = [Statuses(500..=599)]
             .into_iter()
-            .chain(statuses(&[301, 307, 308, 401, 403, 405, 408, 412, 413, 415, 425, 429]))
+            .chain(statuses(&[301, 307, 308, 401, 403, 405, 408, 412, 413, 415]))
+            .chain(statuses(&[417, 419, 421, 425, 428, 429, 431]))
             .collect(),
         /// Releases by what a JSON answer says, whatever its status.
         release_if: Option<ReleaseIfTable> = None,
@@ -140,13 +156,24 @@ inline_table! {
         pub cache: Period,
     }
 
+    pub struct ExtractTable {
+        /// One of `caller.headers`.
+        pub header: Header,
+        /// A regular expression. Where it matches, its first group stands for the header's value.
+        pub pattern: Capture,
+        /// Whether a gateway in front has checked the signature. If not, a retry with another
+        /// signature gets only the first answer's status, and every 4xx is released.
+        #[serde(default)]
+        pub verified: bool,
+    }
+
     pub struct JwtTable {
         /// The URL or file of the issuer's public keys.
         pub jwks: String,
         /// What a token's `iss` must be.
         pub issuer: String,
-        /// What a token's `aud` must include.
-        pub audience: String,
+        /// What a token's `aud` must include, or `false` for an issuer that sends none.
+        pub audience: Audience,
         /// The claim that names the caller: its name, or a field path.
         pub claim: FieldPath,
     }
@@ -167,22 +194,79 @@ inline_table! {
         pub exists: Option<Template>,
         /// How long a reference is kept; for ever if left out.
         pub ttl: Option<Period>,
+        /// Statuses that count as success besides 2xx, such as a redirect after a form.
+        #[serde(default)]
+        pub success: Vec<u16>,
     }
 
     pub struct RecoveryLookupTable {
-        /// The path to ask, with `{body.PATH}`, `{path.NAME}`, `{key}` or `{checkpoint.PATH}`.
+        /// The path to ask, with placeholders such as `{body.PATH}` or `{checkpoint.PATH}`.
         pub get: Template,
         /// The part of the reply that becomes the answer; the whole reply if left out.
         pub select: Option<FieldPath>,
         /// The status of that answer.
         #[serde(default = "ok")]
         pub status: u16,
+        /// Fields of the found value and what they must equal, like `{ ref = "{body.ref}" }`.
+        #[serde(default)]
+        pub verify: Verify,
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(transparent)]
 pub struct DedupeByValue(pub(super) OneOrMany<OneOrMany<FieldPath>>);
+
+#[derive(Clone, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string, or false")]
+#[schemars(inline)]
+pub enum Audience {
+    Named(String),
+    Checked(bool),
+}
+
+/// Field paths, and what each must equal.
+#[derive(Clone, Default, PartialEq)]
+pub struct Verify(pub Vec<(FieldPath, TextTemplate)>);
+
+impl<'de> Deserialize<'de> for Verify {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut verify = Self::default();
+        let added = verify.add("", toml::Table::deserialize(deserializer)?);
+        added.map(|()| verify).map_err(serde::de::Error::custom)
+    }
+}
+
+impl Verify {
+    /// TOML reads a dotted name as tables within tables.
+    fn add(&mut self, prefix: &str, table: toml::Table) -> Result<(), String> {
+        for (name, value) in table {
+            let path = format!("{prefix}{name}");
+            match value {
+                toml::Value::Table(inner) => self.add(&format!("{path}."), inner)?,
+                toml::Value::String(text) => self.0.push((path.parse()?, text.parse()?)),
+                _ => return Err(format!("{path} must be text in quotes")),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Serialize for Verify {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(path, expected)| (path, expected)))
+    }
+}
+
+impl JsonSchema for Verify {
+    fn schema_name() -> Cow<'static, str> {
+        "Verify".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": "object" })
+    }
+}
 
 fn headers(names: &[&str]) -> Vec<Header> {
     names.iter().filter_map(|name| name.parse().ok()).collect()

@@ -69,7 +69,7 @@ section! {
     }
 
     pub struct Upstream {
-        /// The API to guard, `http` or `https`, with no path. Required.
+        /// The API to guard: `http` or `https` with no path, or `unix:/run/app.sock`. Required.
         url: Option<Origin> = None,
         /// The CA certificates to trust, in place of the system's.
         ca_file: Option<PathBuf> = None,

@@ -5,16 +5,14 @@ use std::{borrow::Cow, fmt, marker::PhantomData, net::SocketAddr, str::FromStr, 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
-    de::{
-        Visitor, {self},
-    },
+    de::{self, Visitor},
 };
 
 use crate::{
     base::text::Secret,
     policy::{
-        BodyComparison, FieldPath, FieldPattern, Header, Mode, OnStoreError, OnUnknown, Pattern,
-        Size, Statuses, Template,
+        BodyComparison, BodyType, Capture, FieldPath, FieldPattern, Header, HostComparison, Mode,
+        OnStoreError, OnUnknown, Pattern, Size, Statuses, Template, TextTemplate,
     },
     record::SealingKey,
     telemetry::LogFormat,
@@ -63,6 +61,8 @@ from_text! {
     Pattern: "a method and a path, like \"POST /orders/{id}\"",
     FieldPath: "a field path like \"order.id\"",
     FieldPattern: "a field path like \"items.*.trace_id\"",
+    TextTemplate: "text like \"{body.reference}\"",
+    Capture: "a regular expression with a group, like \"Credential=([^/,]+)\"",
     Template: "a path on the upstream, like \"/orders?ref={body.ref}\"",
 }
 
@@ -99,7 +99,9 @@ macro_rules! from_words {
 from_words! {
     Mode { Enforce = "enforce", Observe = "observe", Off = "off" }
     OnStoreError { Reject = "reject", Forward = "forward" }
-    BodyComparison { Canonical = "canonical", Exact = "exact" }
+    BodyComparison { Canonical = "canonical", Exact = "exact", Ignore = "ignore" }
+    HostComparison { Separate = "separate", Ignore = "ignore" }
+    BodyType { Json = "json", Form = "form" }
     OnUnknown { Hold = "hold", ResendIfAbsent = "resend_if_absent", Resend = "resend" }
     HostHeader { Preserve = "preserve", Upstream = "upstream" }
     LogFormat { Text = "text", Json = "json" }

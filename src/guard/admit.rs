@@ -16,6 +16,7 @@ use crate::{
     record::{Action, Event, Record, RecordStatus},
     request::Write,
     store::{Store, StoreError},
+    telemetry::Gap,
     upstream::Upstream,
 };
 
@@ -53,10 +54,13 @@ pub async fn admit<'g, S: Store, U: Upstream>(
                 return Ok(Admission::Unclaimed(Unclaimed::new(claim, &error, round > 0)));
             }
         };
+        if round == 0 && write.is_for_another_site(&found.meta().fingerprint) {
+            guard.report_gap(write, Gap::OtherHost);
+        }
         // A replay needs no second round trip. An open record does, to learn its age.
         let admission = match (found.answer(), record::decide(&found, write, request, None)) {
             (Some(_), Action::Replay(answer)) => {
-                Some(Admission::Answered(guard.replay(write.id, found.call(), answer)?))
+                Some(Admission::Answered(guard.replay(write, &found, answer)?))
             }
             (Some(_), Action::Refuse(refusal)) => Some(Admission::refused(refusal)),
             _ => Box::pin(meet_open_record(guard, write, request, wait_until)).await?,
@@ -80,7 +84,7 @@ async fn meet_open_record<'g, S: Store, U: Upstream>(
         let record = &found.value;
         let reply = match record::decide(record, write, request, guard.ledger.since_store_failure())
         {
-            Action::Replay(answer) => guard.replay(write.id, record.call(), answer)?,
+            Action::Replay(answer) => guard.replay(write, record, answer)?,
             Action::Refuse(refusal) => Reply::Refused(refusal),
             Action::Recover(it) => return recovery::recover(guard, write, &found, it).await,
             Action::Wait if stops_running(guard, write.id, wait_until).await => break,

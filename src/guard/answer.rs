@@ -2,17 +2,18 @@
 
 use std::pin::pin;
 
+use bytes::Bytes;
 use http::{Response, header::CONTENT_LENGTH};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Reply, claim::Claim};
+use super::{Reply, Streaming, claim::Claim};
 use crate::{
     base::{
         body::{Body, Collector, MAX_JSON, coding::searchable},
         headers,
         outcome::{Code, Outcome},
     },
-    record::{Answer, AttemptOutcome, created_id, is_released_by, outcome_of_status},
+    record::{Answer, AttemptOutcome, is_released_by, outcome_of_status},
     request::Write,
     store::Store,
     upstream::Upstream,
@@ -21,25 +22,26 @@ use crate::{
 /// An answer that is to be stored.
 pub struct Received {
     pub answer: Answer,
-    /// What a reference keeps of it, as JSON.
-    pub created_id: String,
+    /// The decoded body, for a reference to find its id in.
+    pub json: Bytes,
 }
 
 /// The reply carries all of the body, however much of it was read.
 pub async fn read(
     claim: &mut Claim<'_, impl Store, impl Upstream>,
     write: &Write,
-    response: Response<Body>,
+    mut response: Response<Body>,
     deadline: Instant,
+    streaming: Streaming,
 ) -> (AttemptOutcome<Received>, Reply) {
     let released =
         |response| (AttemptOutcome::Released, Reply::Forwarded(Outcome::Released, response));
-    match outcome_of_status(write, response.status()) {
-        Some(AttemptOutcome::Released) => return released(response),
-        Some(outcome) => {
-            return (outcome, Reply::Forwarded(Outcome::Error(Code::OutcomeUnknown), response));
-        }
-        None => {}
+    if let Some(outcome) = outcome_of_status(write, response.status()) {
+        response.extensions_mut().insert(streaming);
+        return match outcome {
+            AttemptOutcome::Released => released(response),
+            _ => (outcome, Reply::Forwarded(Outcome::Error(Code::OutcomeUnknown), response)),
+        };
     }
     let policy = &write.policy().response;
     let is_searched = policy.release_if.is_some() || write.reference.is_some();
@@ -48,7 +50,8 @@ pub async fn read(
     let (mut head, body) = response.into_parts();
     let mut collector = Collector::new(body);
     if !headers::is_event_stream(&head.headers) {
-        let read = claim.renew_while(pin!(timeout_at(deadline, collector.read(limit)))).await;
+        let read =
+            claim.await_upstream(write, pin!(timeout_at(deadline, collector.read(limit)))).await;
         if !matches!(read, Some(Ok(()))) {
             collector.cut_off();
         }
@@ -58,12 +61,15 @@ pub async fn read(
         head.headers.entry(CONTENT_LENGTH).or_insert((length + 1).into());
     }
     let (content, body) = collector.finish();
+    if content.is_none() {
+        head.extensions.insert(streaming);
+    }
     let json = searchable(&head.headers, content.as_ref().filter(|_| is_searched));
     if is_released_by(write, &json) {
         return released(Response::from_parts(head, body));
     }
     let received = Received {
-        created_id: (write.reference.as_ref()).map_or_else(String::new, |it| created_id(it, &json)),
+        json: if write.reference.is_some() { json } else { Bytes::new() },
         answer: Answer {
             status: head.status,
             headers: head.headers.clone(),

@@ -2,15 +2,15 @@
 
 use std::{pin::pin, time::Duration};
 
-use http::{HeaderMap, HeaderValue, Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use super::{
-    Client, Guard, Reply, answer,
+    Client, Guard, Reply, Streaming, answer,
     answer::Received,
     claim::{Change, Claim, RETRY_INTERVALS},
-    recovery::lookup_target,
+    recovery::question,
     reference,
     reference::Holder,
 };
@@ -24,8 +24,8 @@ use crate::{
     record::{Answer, AttemptOutcome, RecordMeta, Reference, StoredAnswer, refuse_lost_write},
     request::Write,
     store::{Store, StoreError},
-    telemetry::warn_throttled,
-    upstream::{Upstream, UpstreamError},
+    telemetry::{Gap, warn_throttled},
+    upstream::{Purpose, Upstream, UpstreamError},
 };
 
 pub struct Attempt<'g, S, U> {
@@ -46,24 +46,31 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
         let (guard, write) = (self.guard, self.write);
         let (outcome, reply) = match self.send(request, &mut client).await {
             Ok((response, deadline)) => {
+                let streaming = Streaming(guard.options_for(write).late_timeout);
                 let (outcome, reply) =
-                    answer::read(&mut self.claim, write, response, deadline).await;
+                    answer::read(&mut self.claim, write, response, deadline, streaming).await;
                 (outcome, Some(reply))
             }
             Err(SendError::MaybeSent) => (AttemptOutcome::Unknown, None),
-            Err(SendError::Refused(it)) => (AttemptOutcome::NotSent, Some(Reply::Refused(it))),
+            Err(SendError::Refused(it)) => (AttemptOutcome::NotSent, Some(self.refuse(it))),
             // Freeing the key is likely to fail as well, and the client should not wait for that.
             Err(SendError::Store(_)) => {
-                client.reply(Reply::Refused(Code::StoreUnavailable.into()));
+                client.reply(self.refuse(Code::StoreUnavailable.into()));
                 (AttemptOutcome::NotSent, None)
             }
         };
         let stored = self.store(&outcome).await;
+        if let (Ok(Change::Freed), Some(Reply::Forwarded(_, it))) = (&stored, &reply)
+            && it.status().is_server_error()
+            && it.status() != StatusCode::SERVICE_UNAVAILABLE
+        {
+            guard.report_gap(write, Gap::Released5xx);
+        }
         let is_answered = matches!(outcome, AttemptOutcome::Answered(_));
         client.reply(match (&stored, reply) {
             // Every client of a write must get the one answer that is stored.
             (Ok(Change::Taken(record)), _) if is_answered => {
-                let replay = |answer| guard.replay(write.id, record.call(), answer).ok();
+                let replay = |answer| guard.replay(write, record, answer).ok();
                 let reply = record.answer().and_then(replay);
                 reply.unwrap_or(Reply::Refused(Code::InProgress.about(write.id)))
             }
@@ -73,13 +80,19 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             (_, Some(reply)) => reply,
             (_, None) => {
                 let record = self.claim.record();
-                let can_look_up = matches!(lookup_target(guard, write, record), Ok(Some(_)));
+                let can_look_up = matches!(question(guard, write, record), Ok(Some(_)));
                 Reply::Refused(refuse_lost_write(record, write, can_look_up))
             }
         });
         if stored.is_err() {
             Box::pin(self.keep_storing(&outcome)).await;
         }
+    }
+
+    /// The refusal of a resend names its record, since an earlier attempt may have run.
+    fn refuse(&self, refusal: Refusal) -> Reply {
+        let resent = self.claim.record().is_resend().then_some(self.write.id);
+        Reply::Refused(Refusal { record: refusal.record.or(resent), ..refusal })
     }
 
     /// Returns the upstream's answer, and the time by which its body is due.
@@ -96,8 +109,9 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             self.add_checkpoint_headers(request.headers_mut());
         }
 
-        let started = Instant::now();
-        let connection = self.claim.renew_while(pin!(guard.upstream.connect())).await;
+        let (started, options) = (Instant::now(), guard.options_for(write));
+        let purpose = Purpose::guarded(&request);
+        let connection = self.claim.renew_while(pin!(guard.upstream.connect(purpose))).await;
         let connection = connection.ok_or_else(stopping)??;
         if is_protected {
             let checked = self.claim.check_lease().await;
@@ -107,10 +121,10 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             return Err(stopping());
         }
 
-        let deadline = Instant::now() + guard.options.late_timeout;
+        let deadline = Instant::now() + options.late_timeout;
         let status = pin!(async {
             let mut sending = pin!(guard.upstream.send(connection, request));
-            let client_deadline = deadline.min(started + guard.options.timeout);
+            let client_deadline = deadline.min(started + options.timeout);
             if let Ok(response) = timeout_at(client_deadline, &mut sending).await {
                 return Some(response);
             }
@@ -119,7 +133,7 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             }
             timeout_at(deadline, sending).await.ok()
         });
-        let response = self.claim.renew_while(status).await.flatten();
+        let response = self.claim.await_upstream(write, status).await.flatten();
         Ok((response.ok_or(SendError::MaybeSent)??, deadline))
     }
 
@@ -164,15 +178,22 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             AttemptOutcome::NotSent => AttemptOutcome::NotSent,
             AttemptOutcome::Released => AttemptOutcome::Released,
             AttemptOutcome::Unknown => AttemptOutcome::Unknown,
-            AttemptOutcome::Answered(Received { answer, created_id }) => {
-                if let Some(link) = link.filter(|_| answer.status.is_success()) {
-                    let winner = Reference::undecided(write.id, self.claim.record().meta().claim);
-                    Box::pin(references::succeed(ledger, link, &winner, created_id)).await?;
+            AttemptOutcome::Answered(Received { answer, json }) => {
+                if let Some(link) = link.filter(|link| link.is_success(answer.status)) {
+                    let winner = Reference::undecided(
+                        write.id,
+                        self.claim.record().meta().claim,
+                        write.audience,
+                    );
+                    Box::pin(references::succeed(ledger, link, &winner, json)).await?;
                 }
                 AttemptOutcome::Answered(self.within_quota(answer).await?)
             }
         };
         let change = self.claim.end(&outcome).await?;
+        if let AttemptOutcome::Answered(answer) = &outcome {
+            self.report_gaps(answer, &change);
+        }
         let meta = self.claim.record().meta();
         match (&change, &outcome) {
             _ if self.claim.has_freed(&change, &outcome) => {
@@ -182,7 +203,9 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             (Change::Gone { .. }, AttemptOutcome::Answered(_) | AttemptOutcome::Unknown) => {
                 warn!(record = %write.id, "a write's record has vanished; a retry will run again");
             }
-            (Change::Written, AttemptOutcome::Answered(it)) if !it.status.is_success() => {
+            (Change::Written, AttemptOutcome::Answered(it))
+                if link.is_some_and(|link| !link.is_success(it.status)) =>
+            {
                 Box::pin(ledger.tidy_up(meta, link, false)).await;
             }
             (Change::Written, AttemptOutcome::Unknown | AttemptOutcome::Released) => {
@@ -191,6 +214,19 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             _ => {}
         }
         Ok(change)
+    }
+
+    fn report_gaps(&self, answer: &StoredAnswer, change: &Change) {
+        let has_successor = match change {
+            Change::Taken(record) => record.call() != self.write.call,
+            Change::Gone { has_successor, .. } => *has_successor,
+            Change::Written | Change::Freed => false,
+        };
+        if has_successor && answer.status.as_u16() < 400 {
+            self.guard.report_gap(self.write, Gap::RanTwice);
+        } else if matches!(change, Change::Written) && !answer.has_body() {
+            self.guard.report_gap(self.write, Gap::BodyOmitted);
+        }
     }
 
     /// The answer as it is stored: without its body, if that is past the day's quota.

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, future::pending, pin::Pin, time::Duration};
 
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::{Guard, attempt::SendError};
 use crate::{
@@ -12,6 +12,7 @@ use crate::{
     },
     ledger::{MAX_ROUNDS, Versioned, address, contended},
     record::{AttemptOutcome, Event, Record, Stored, StoredAnswer},
+    request::Write,
     store::{Put, Store, StoreError},
     telemetry::warn_throttled,
     upstream::Upstream,
@@ -22,6 +23,9 @@ use crate::{
 const WATCH_PERIOD: Duration = Duration::from_secs(120);
 /// Store operations are tried again at intervals that double from the first to the second.
 pub const RETRY_INTERVALS: [Duration; 2] = [Duration::from_millis(25), Duration::from_secs(1)];
+
+/// After a stall of its own, the proxy has this long to read an answer that is already here.
+const LAST_READ: Duration = Duration::from_millis(20);
 
 #[must_use = "a claim that is not ended leaves its record unknown"]
 pub struct Claim<'g, S, U> {
@@ -43,6 +47,7 @@ pub enum Change {
     Taken(Box<Record>),
     /// The record was removed, or was never there. Another write may have the key by now.
     Gone {
+        has_successor: bool,
         /// Whether that write's answer will keep out a claim that lands late.
         is_key_settled: bool,
     },
@@ -99,6 +104,26 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         }
     }
 
+    /// [`Self::renew_while`], for a wait on the upstream. Where another replica may resend the
+    /// write, it also gives up when the lease lapses: `resend_after` counts from then, and only a
+    /// closed connection tells the upstream to stop.
+    pub async fn await_upstream<T>(
+        &mut self,
+        write: &Write,
+        work: Pin<&mut impl Future<Output = T>>,
+    ) -> Option<T> {
+        if !write.policy().recovery.may_resend() {
+            return self.renew_while(work).await;
+        }
+        let abandoned = &self.guard.abandoned;
+        tokio::select! {
+            biased;
+            output = work => Some(output),
+            () = abandoned.cancelled() => None,
+            () = Box::pin(self.renew_until_lapsed()) => None,
+        }
+    }
+
     /// Fails unless the lease is held now. The store is asked only if half of it has gone by.
     pub async fn check_lease(&mut self) -> Result<(), SendError> {
         let lease = self.guard.options.lease;
@@ -141,7 +166,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         let mut watched = Duration::ZERO;
         while watched < WATCH_PERIOD && Instant::now() < give_up {
             match self.end(&AttemptOutcome::NotSent).await {
-                Ok(Change::Written | Change::Freed | Change::Gone { is_key_settled: true }) => {
+                Ok(Change::Written | Change::Freed | Change::Gone { is_key_settled: true, .. }) => {
                     return;
                 }
                 Ok(Change::Taken(_) | Change::Gone { .. }) => watched += pause,
@@ -153,14 +178,27 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
     }
 
     async fn renew_forever(&mut self) -> Infallible {
-        let lease = self.guard.options.lease;
-        while !self.is_lost {
-            sleep_until(self.renewed + lease / 3).await;
-            if Box::pin(self.renew()).await.is_err() {
-                sleep((lease / 10).min(RETRY_INTERVALS[1])).await;
-            }
+        loop {
+            self.renew_when_due().await;
         }
-        pending().await
+    }
+
+    async fn renew_until_lapsed(&mut self) {
+        let lease = self.guard.options.lease;
+        let last_read = LAST_READ.min(lease / 10);
+        while timeout_at(self.renewed + (lease - last_read), self.renew_when_due()).await.is_ok() {}
+        sleep(last_read).await;
+    }
+
+    async fn renew_when_due(&mut self) {
+        let lease = self.guard.options.lease;
+        if self.is_lost {
+            return pending().await;
+        }
+        sleep_until(self.renewed + lease / 3).await;
+        if Box::pin(self.renew()).await.is_err() {
+            sleep((lease / 10).min(RETRY_INTERVALS[1])).await;
+        }
     }
 
     /// Writes the record anew, so that a retry which has seen it lapsed cannot take it.
@@ -196,10 +234,11 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
                     return Ok(Change::Taken(Box::new(found.value)));
                 }
                 found => {
+                    let has_successor = found.is_some();
                     let is_key_settled = found.is_some_and(|Versioned { value, .. }| {
                         value.answer().is_some() && value.ttl_remaining() > Some(WATCH_PERIOD)
                     });
-                    return Ok(Change::Gone { is_key_settled });
+                    return Ok(Change::Gone { has_successor, is_key_settled });
                 }
             }
         }

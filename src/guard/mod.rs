@@ -34,10 +34,10 @@ use crate::{
     },
     ledger::Ledger,
     policy::OnStoreError,
-    record::{Answer, StoredAnswer},
+    record::{Answer, Record, StoredAnswer},
     request::Write,
     store::{Store, StoreError},
-    telemetry::Metrics,
+    telemetry::{Gap, Metrics},
     upstream,
     upstream::Upstream,
 };
@@ -83,6 +83,19 @@ pub struct Replay {
     pub answer: Answer,
     pub recovered: bool,
     pub original: CallId,
+}
+
+/// Marks a forwarded answer that the upstream may still be writing. Some backends abort their work
+/// on a broken pipe, so it is read for this long after its client has gone.
+#[derive(Clone, Copy)]
+pub struct Streaming(pub Duration);
+
+impl Replay {
+    fn new(write: &Write, record: &Record, answer: Answer, recovered: bool) -> Self {
+        let may_see = write.may_see_answer(&record.meta().fingerprint);
+        let answer = if may_see { answer } else { answer.status_only() };
+        Self { answer, recovered, original: record.call() }
+    }
 }
 
 impl<S: Store, U: Upstream> Guard<S, U> {
@@ -134,13 +147,22 @@ impl<S: Store, U: Upstream> Guard<S, U> {
 
     fn replay(
         &self,
-        id: RecordId,
-        call: CallId,
+        write: &Write,
+        record: &Record,
         stored: &StoredAnswer,
     ) -> Result<Reply, StoreError> {
-        let answer = stored.open(&self.ledger.sealer, id)?;
-        let replay = Replay { answer, recovered: stored.recovered, original: call };
-        Ok(Reply::Replay(Outcome::Replayed, replay))
+        let answer = stored.open(&self.ledger.sealer, write.id)?;
+        Ok(Reply::Replay(Outcome::Replayed, Replay::new(write, record, answer, stored.recovered)))
+    }
+
+    /// The time limits under a write's route.
+    fn options_for(&self, write: &Write) -> Options {
+        let Some(timeout) = write.policy().timeout else { return self.options };
+        Options { timeout, late_timeout: self.options.late_timeout.max(timeout), ..self.options }
+    }
+
+    fn report_gap(&self, write: &Write, gap: Gap) {
+        self.metrics.gap(&write.route.counters, gap, write.id);
     }
 
     /// Asks the upstream's read API a question on behalf of a write.
@@ -150,7 +172,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         target: PathAndQuery,
     ) -> Result<Response<Bytes>, BoxError> {
         let headers = write.lookup_headers.clone();
-        upstream::lookup(&self.upstream, target, headers, self.options.timeout).await
+        upstream::lookup(&self.upstream, target, headers, self.options_for(write).timeout).await
     }
 
     fn report_unknown(&self, id: RecordId) {

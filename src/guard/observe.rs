@@ -9,7 +9,6 @@ use super::Guard;
 use crate::{
     base::{
         body::{Body, Collector, MAX_JSON, coding::searchable},
-        digest::Token,
         headers,
         outcome::{Code, Outcome, Refusal},
     },
@@ -28,9 +27,7 @@ pub async fn observe(
     forward: impl Future<Output = Forwarded>,
 ) -> (Option<Outcome>, Forwarded) {
     let (ledger, at) = (&*guard.ledger, Address(Space::Observed, write.id));
-    // Nobody owns an observed record, so it needs neither a token nor a lease.
-    let (ours, put) =
-        ledger.prepare(Record::claim(write, Token([0; 16]), Duration::ZERO, ledger.now()));
+    let (ours, put) = ledger.prepare(Record::observed(write, ledger.now()));
     let (found, mut forwarded) = tokio::join!(biased; ledger.insert::<Record>(at, put), forward);
     let caught = match found {
         Err(_) => None,
@@ -41,7 +38,9 @@ pub async fn observe(
         },
         Ok(None) => {
             let is_released = match &mut forwarded {
-                Ok(response) => would_release(write, response, guard.options.timeout).await,
+                Ok(response) => {
+                    would_release(write, response, guard.options_for(write).timeout).await
+                }
                 Err(refusal) => refusal.code == Code::UpstreamUnreachable,
             };
             if is_released {

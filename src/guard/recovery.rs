@@ -1,7 +1,7 @@
 //! What a retry does about an unknown record: look it up, send it again, or leave it held.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE, uri::PathAndQuery};
+use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
 use super::{
     Guard, Replay, Reply, admit::Admission, claim::Claim, reference, reference::Holder,
@@ -10,13 +10,11 @@ use super::{
 use crate::{
     base::outcome::Outcome,
     ledger::{Versioned, address, references},
-    policy::{RecoveryLookup, Selected, select},
-    record::{
-        Answer, Event, LookupResult, Record, Recovery, RecoveryStep, Reference, Resend, created_id,
-    },
-    request::Write,
+    policy::Placeholder,
+    record::{Answer, Event, LookupResult, Record, Recovery, RecoveryStep, Reference, Resend},
+    request::{Question, Write},
     store::{Store, StoreError},
-    telemetry::warn_throttled,
+    telemetry::{Gap, warn_throttled},
     upstream::Upstream,
 };
 
@@ -36,8 +34,8 @@ pub async fn recover<'g, S: Store, U: Upstream>(
     {
         return Ok(Some(Admission::refused(refusal)));
     }
-    let result = match lookup_target(guard, write, record)? {
-        Some((lookup, target)) => look_up(guard, write, lookup, target).await,
+    let result = match question(guard, write, record)? {
+        Some(question) => look_up(guard, write, &question).await,
         None => LookupResult::Skipped,
     };
     match recovery.next_step(result) {
@@ -50,42 +48,36 @@ pub async fn recover<'g, S: Store, U: Upstream>(
 }
 
 /// `None` if the route has no lookup, or one of its placeholders has no value.
-pub fn lookup_target<'w>(
+pub fn question(
     guard: &Guard<impl Store, impl Upstream>,
-    write: &'w Write,
+    write: &Write,
     record: &Record,
-) -> Result<Option<(&'w RecoveryLookup, PathAndQuery)>, StoreError> {
+) -> Result<Option<Question>, StoreError> {
+    let Some(lookup) = &write.policy().recovery.lookup else { return Ok(None) };
     let open = |checkpoint| guard.ledger.sealer.open(write.id, checkpoint);
     let checkpoint = record.checkpoint().map(open).transpose()?;
-    let lookup = write.policy().recovery.lookup.as_ref();
-    Ok(lookup.and_then(|it| Some((it, write.lookup_target(&it.get, checkpoint.as_deref())?))))
+    let needs_checkpoint = lookup.placeholders().any(|it| matches!(it, Placeholder::Checkpoint(_)));
+    if needs_checkpoint && checkpoint.is_none() {
+        return Ok(None);
+    }
+    let question = write.lookup(lookup, checkpoint.as_deref());
+    Ok(question
+        .inspect_err(
+            |cause| warn_throttled!(record = %write.id, cause, "recovery.lookup cannot be asked"),
+        )
+        .ok())
 }
 
 async fn look_up(
     guard: &Guard<impl Store, impl Upstream>,
     write: &Write,
-    lookup: &RecoveryLookup,
-    target: PathAndQuery,
+    question: &Question,
 ) -> LookupResult {
-    let cause = match guard.look_up(write, target).await {
-        Ok(reply) if reply.status().is_success() => {
-            match select(reply.body(), lookup.select.as_ref()) {
-                Selected::Found(value) => {
-                    return LookupResult::Found(value.get().to_owned().into());
-                }
-                Selected::Absent => return LookupResult::Absent,
-                Selected::Unclear => "its reply is not JSON with the `select` path".into(),
-            }
-        }
-        // With a `select`, the target is a search, and a 404 says that it is the wrong one.
-        Ok(reply) if reply.status() == StatusCode::NOT_FOUND && lookup.select.is_none() => {
-            return LookupResult::Absent;
-        }
-        Ok(reply) => format!("it answered {}", reply.status()),
-        Err(error) => error.to_string(),
-    };
-    warn_throttled!(record = %write.id, cause, "a recovery lookup proved nothing");
-    LookupResult::Unclear
+    let reply = guard.look_up(write, question.target.clone()).await.map_err(|it| it.to_string());
+    reply.and_then(|reply| LookupResult::of(question, &reply)).unwrap_or_else(|cause| {
+        warn_throttled!(record = %write.id, cause, "a recovery lookup proved nothing");
+        LookupResult::Unclear
+    })
 }
 
 /// Makes what a lookup found the record's answer.
@@ -97,8 +89,8 @@ async fn adopt(
 ) -> Result<Option<Reply>, StoreError> {
     let (ledger, record, policy) = (&*guard.ledger, &found.value, write.policy());
     if let Some(link) = &write.reference {
-        let winner = Reference::undecided(write.id, record.meta().claim);
-        references::succeed(ledger, link, &winner, &created_id(link, &json)).await?;
+        let winner = Reference::undecided(write.id, record.meta().claim, write.audience);
+        references::succeed(ledger, link, &winner, &json).await?;
     }
     let fits = json.len() as u64 <= policy.response.max_size.0;
     let media_type = HeaderValue::from_static("application/json");
@@ -113,8 +105,10 @@ async fn adopt(
     let Ok(Some(done)) = record.apply(Event::Resolved(stored)) else { return Ok(None) };
     Ok(ledger.replace(write.id, found.revision, done).await?.map(|_| {
         guard.metrics.recovered("lookup");
-        let replay = Replay { answer, recovered: true, original: record.call() };
-        Reply::Replay(Outcome::Recovered, replay)
+        if !fits {
+            guard.report_gap(write, Gap::BodyOmitted);
+        }
+        Reply::Replay(Outcome::Recovered, Replay::new(write, record, answer, true))
     }))
 }
 

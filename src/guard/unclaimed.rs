@@ -16,7 +16,7 @@ use crate::{
     record::{AttemptOutcome, outcome_of_status},
     request::Write,
     store::{Store, StoreError},
-    upstream::Upstream,
+    upstream::{Purpose, Upstream},
 };
 
 pub struct Unclaimed<'g, S, U> {
@@ -40,7 +40,8 @@ impl<'g, S: Store, U: Upstream> Unclaimed<'g, S, U> {
         mut client: impl Client,
     ) {
         let reply = match !self.had_record && guard.goes_unprotected(write) {
-            true => forward(guard, request).await,
+            true => forward(guard, write, request).await,
+            false if self.had_record => Reply::Refused(Code::StoreUnavailable.about(write.id)),
             false => Reply::Refused(Code::StoreUnavailable.into()),
         };
         let did_nothing = match &reply {
@@ -64,11 +65,15 @@ impl<'g, S: Store, U: Upstream> Unclaimed<'g, S, U> {
     }
 }
 
-async fn forward(guard: &Guard<impl Store, impl Upstream>, request: Request<Buffered>) -> Reply {
+async fn forward(
+    guard: &Guard<impl Store, impl Upstream>,
+    write: &Write,
+    request: Request<Buffered>,
+) -> Reply {
     let exchange = async {
-        let connection = guard.upstream.connect().await?;
+        let connection = guard.upstream.connect(Purpose::guarded(&request)).await?;
         let sending = guard.upstream.send(connection, request.map(Buffered::into_body));
-        timeout(guard.options.timeout, sending).await.ok().transpose()
+        timeout(guard.options_for(write).timeout, sending).await.ok().transpose()
     };
     match exchange.await.map_err(SendError::from) {
         Ok(Some(response)) => Reply::Forwarded(Outcome::Passed, response),

@@ -10,7 +10,8 @@ use crate::{
     ledger::{
         Item, Ledger, MAX_ROUNDS, Versioned, address, contended, quota, quota::Quota, references,
     },
-    record::{Answer, Conflict, Event, Reference, created_id, reference::HolderStatus},
+    record::{Answer, Conflict, Event, Reference, reference::HolderStatus},
+    request::Audience,
     store::{Store, StoreError},
     telemetry::Metrics,
 };
@@ -58,7 +59,7 @@ impl<S: Store> Holds<S> {
             match &item {
                 Item::Record(record) => _ = record.apply(Event::Released)?,
                 Item::Reference(reference) if reference.created_id().is_none() => {
-                    if references::holder(ledger, reference).await? == HolderStatus::Running {
+                    if references::holder(ledger, reference, &[]).await? == HolderStatus::Running {
                         return Err(Conflict::StillRunning.into());
                     }
                 }
@@ -85,10 +86,10 @@ impl<S: Store> Holds<S> {
             };
             let next = record.apply(Event::Resolved(answer.seal(true, &ledger.sealer, id)))?;
             let (meta, link) = (record.meta(), record.reference());
-            if let Some(link) = link.filter(|_| answer.status.is_success()) {
-                let created = created_id(link, &searchable(&answer.headers, answer.body.as_ref()));
-                let winner = Reference::undecided(id, meta.claim);
-                references::succeed(ledger, link, &winner, &created).await?;
+            if let Some(link) = link.filter(|link| link.is_success(answer.status)) {
+                let json = searchable(&answer.headers, answer.body.as_ref());
+                let winner = Reference::undecided(id, meta.claim, Audience::default());
+                references::succeed(ledger, link, &winner, &json).await?;
             }
             let put = next.map(|next| ledger.prepare(next).1);
             if ledger.swap(address(id), found.revision, put).await? {

@@ -3,19 +3,24 @@
 use super::{Ledger, MAX_ROUNDS, address, contended};
 use crate::{
     base::digest::{CallId, RecordId},
-    record::{Record, Reference, reference::HolderStatus},
+    record::{Record, Reference, created_id, reference::HolderStatus},
     request::ReferenceLink,
     store::{Store, StoreError},
+    telemetry::warn_throttled,
 };
 
-/// Notes that `winner` has succeeded and created `id`, unless a success is noted already.
+/// Notes that `winner` has succeeded with this answer, unless a success is noted already.
 pub async fn succeed(
     ledger: &Ledger<impl Store>,
     link: &ReferenceLink,
     winner: &Reference,
-    id: &str,
+    json: &[u8],
 ) -> Result<(), StoreError> {
-    let at = link.address;
+    let (at, id) = (link.address, created_id(link, json));
+    if let (None, Some(field)) = (&id, &link.id_field) {
+        warn_throttled!(record = %winner.record(), %field, "`unique.id` finds nothing in an answer; duplicates will be shown a null id");
+    }
+    let id = id.as_deref().unwrap_or("null");
     for _ in 0..MAX_ROUNDS {
         let Some(found) = ledger.load::<Reference>(at).await? else {
             // Only a read tells the store's time, so there must be something to read.
@@ -53,7 +58,8 @@ pub async fn remove(
 pub async fn holder(
     ledger: &Ledger<impl Store>,
     reference: &Reference,
+    success: &[u16],
 ) -> Result<HolderStatus, StoreError> {
     let found = ledger.load::<Record>(reference.record()).await?;
-    Ok(reference.judge_holder(found.as_ref().map(|found| &found.value)))
+    Ok(reference.judge_holder(found.as_ref().map(|found| &found.value), success))
 }

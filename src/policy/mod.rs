@@ -6,7 +6,8 @@ pub mod path;
 mod pattern;
 mod select;
 mod template;
-mod values;
+mod units;
+mod value;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -14,10 +15,11 @@ use http::StatusCode;
 
 pub use self::{
     field::{FieldPath, FieldPattern},
-    pattern::{Pattern, Segment, write_method},
+    pattern::{Frame, Pattern, Segment},
     select::{Selected, is_set, scalar_text, select},
-    template::{Placeholder, Template},
-    values::{Header, Size, Statuses},
+    template::{Placeholder, Template, TextTemplate},
+    units::{Capture, Header, Size, Statuses},
+    value::ValueName,
 };
 use crate::base::outcome::Code;
 
@@ -25,7 +27,12 @@ use crate::base::outcome::Code;
 pub struct Policy {
     pub mode: Mode,
     pub ttl: Duration,
+    /// How long an unknown record lasts.
+    pub hold_ttl: Duration,
+    /// In place of `upstream.timeout`.
+    pub timeout: Option<Duration>,
     pub max_body: Size,
+    pub body_type: Option<BodyType>,
     pub wait: Duration,
     pub on_store_error: OnStoreError,
     pub dedupe_by: Option<DedupeBy>,
@@ -71,7 +78,17 @@ pub struct KeyPolicy {
 pub struct CallerPolicy {
     pub headers: Vec<Header>,
     pub cookies: Vec<String>,
+    pub extract: Option<Extract>,
     pub named_by: NamedBy,
+}
+
+/// Takes the part of a signed header that stays the same from one request to the next.
+#[derive(Clone, PartialEq)]
+pub struct Extract {
+    pub header: Header,
+    pub pattern: Capture,
+    /// Whether something in front has checked the signature.
+    pub verified: bool,
 }
 
 /// What says that two requests come from one caller.
@@ -94,12 +111,17 @@ pub struct JwtPolicy {
     /// A URL or a path.
     pub jwks: String,
     pub issuer: String,
-    pub audience: String,
+    /// `None` for an issuer that sends none.
+    pub audience: Option<String>,
     pub claim: FieldPath,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct ComparePolicy {
+    pub edition: Edition,
+    pub host: Option<HostComparison>,
+    /// Names, in which `*` stands for any text.
+    pub ignore_cookies: Vec<String>,
     pub body: BodyComparison,
     pub ignore_name_case: bool,
     pub keep_name_case: Vec<FieldPattern>,
@@ -114,6 +136,26 @@ pub struct ComparePolicy {
 pub enum BodyComparison {
     Canonical,
     Exact,
+    Ignore,
+}
+
+/// The rules by which a keyless write is addressed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Edition {
+    First,
+    Second,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HostComparison {
+    Separate,
+    Ignore,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BodyType {
+    Json,
+    Form,
 }
 
 #[derive(Clone, PartialEq)]
@@ -139,6 +181,8 @@ pub struct UniquePolicy {
     pub id: Option<FieldPath>,
     pub exists: Option<Template>,
     pub ttl: Option<Duration>,
+    /// Statuses that count as success, besides 2xx.
+    pub success: Vec<u16>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -161,6 +205,8 @@ pub struct RecoveryLookup {
     pub get: Template,
     pub select: Option<FieldPath>,
     pub status: StatusCode,
+    /// Fields of the found value, and what they must equal.
+    pub verify: Vec<(FieldPath, TextTemplate)>,
 }
 
 /// Another status or body for one of the proxy's own answers.
@@ -173,9 +219,9 @@ pub struct CustomError {
 impl Policy {
     /// Every field of a request's body whose value is needed.
     pub fn fields_read(&self) -> impl Iterator<Item = &FieldPath> {
-        let placeholders = (self.recovery.lookup.iter()).flat_map(|it| it.get.placeholders());
+        let placeholders = self.recovery.lookup.iter().flat_map(RecoveryLookup::placeholders);
         let in_lookup = placeholders.filter_map(|placeholder| match placeholder {
-            Placeholder::Body(path) => Some(path),
+            Placeholder::Request(ValueName::Body(path)) => Some(path),
             _ => None,
         });
         (self.key.field.iter())
@@ -190,7 +236,7 @@ impl Policy {
     }
 
     fn addressing(&self) -> impl PartialEq {
-        let CallerPolicy { headers, cookies, named_by } = &self.caller;
+        let CallerPolicy { headers, cookies, extract, named_by } = &self.caller;
         let named_by = match named_by {
             NamedBy::Credentials => (None, None),
             NamedBy::Lookup(lookup) => (Some((&lookup.get, &lookup.select)), None),
@@ -198,7 +244,24 @@ impl Policy {
         };
         let unique = (self.unique.as_ref()).map(|unique| (&unique.name, &unique.field));
         let key = (&self.key.headers, &self.key.field, &self.dedupe_by);
-        (headers, cookies, named_by, key, &self.compare, unique)
+        let extract = extract.as_ref().map(|extract| (&extract.header, &extract.pattern));
+        (headers, cookies, extract, named_by, key, self.body_type, &self.compare, unique)
+    }
+}
+
+impl RecoveryPolicy {
+    /// Whether a write can ever be sent again while its first attempt is unaccounted for.
+    pub fn may_resend(&self) -> bool {
+        self.on_unknown != OnUnknown::Hold || self.checkpoints
+    }
+}
+
+impl RecoveryLookup {
+    /// Those of `get` in order, then any more that `verify` has.
+    pub fn placeholders(&self) -> impl Iterator<Item = &Placeholder> {
+        let verified = self.verify.iter().flat_map(|(_, expected)| expected.placeholders());
+        let is_new = |new: &&Placeholder| self.get.placeholders().all(|known| known != *new);
+        self.get.placeholders().chain(verified.filter(is_new))
     }
 }
 

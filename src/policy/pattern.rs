@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 use http::Method;
 
 use super::path;
+use crate::base::{method, text::fold_if};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {
@@ -17,8 +18,28 @@ pub struct Pattern {
 pub enum Segment {
     Literal(Vec<u8>),
     Parameter(String),
+    /// A parameter with text around it, such as `{id}:cancel`.
+    Framed(String, Frame),
     /// Matches the rest of a path, which may be nothing.
     Tail(String),
+}
+
+/// The text before and after a parameter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frame(pub Vec<u8>, pub Vec<u8>);
+
+impl Frame {
+    /// The parameter's value in a segment that has this text around it, in any letter case.
+    pub fn value<'s>(&self, segment: &'s [u8]) -> Option<&'s [u8]> {
+        let (before, rest) = segment.split_at_checked(self.0.len())?;
+        let (value, after) = rest.split_at_checked(rest.len().checked_sub(self.1.len())?)?;
+        let is = |sent: &[u8], expected: &[u8]| fold_if(true, sent) == fold_if(true, expected);
+        (!value.is_empty() && is(before, &self.0) && is(after, &self.1)).then_some(value)
+    }
+
+    pub fn folded(&self) -> Self {
+        Self(fold_if(true, &self.0).into(), fold_if(true, &self.1).into())
+    }
 }
 
 impl Pattern {
@@ -32,7 +53,7 @@ impl Segment {
     fn name(&self) -> Option<&str> {
         match self {
             Self::Literal(_) => None,
-            Self::Parameter(name) | Self::Tail(name) => Some(name),
+            Self::Parameter(name) | Self::Framed(name, _) | Self::Tail(name) => Some(name),
         }
     }
 
@@ -42,13 +63,21 @@ impl Segment {
             let valid = !name.is_empty() && name.iter().all(is_word);
             valid.then(|| name.escape_ascii().to_string())
         };
+        let is_plain = |text: &[u8]| !text.iter().any(|byte| b"{}*".contains(byte));
         match text {
             [b'{', b'*', rest @ .., b'}'] => name(rest.trim_ascii()).map(Self::Tail),
-            [b'{', rest @ .., b'}'] => name(rest.trim_ascii()).map(Self::Parameter),
             // Other routers' wildcards. As literals they would quietly match nothing.
             [b':' | b'<', ..] => None,
-            _ if text.iter().any(|byte| b"{}*".contains(byte)) => None,
-            _ => Some(Self::Literal(text.to_vec())),
+            _ if is_plain(text) => Some(Self::Literal(text.to_vec())),
+            _ => {
+                let (before, rest) = text.split_at(memchr::memchr(b'{', text)?);
+                let (inside, after) = rest.split_at(memchr::memchr(b'}', rest)?);
+                let (name, after) = (name(inside[1..].trim_ascii())?, &after[1..]);
+                (is_plain(before) && is_plain(after)).then(|| match (before, after) {
+                    ([], []) => Self::Parameter(name),
+                    _ => Self::Framed(name, Frame(before.into(), after.into())),
+                })
+            }
         }
     }
 }
@@ -58,12 +87,18 @@ impl FromStr for Pattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let fault = |cause: &str| format!("{text:?} {cause}");
+        // `*`, `ANY` and `POST|PUT` are other routers' wildcards, and here would match nothing.
+        let is_method = |method: &Method| {
+            let name = method.as_str();
+            name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'-')
+                && !matches!(name, "ANY" | "ALL" | "CONNECT")
+        };
         let (method, path) = (text.trim().split_once(char::is_whitespace))
             .map(|(method, path)| (method, path.trim_start()))
             .filter(|(_, path)| path.starts_with('/'))
             .ok_or_else(|| fault("must be a method and a path, like \"POST /orders/{id}\""))?;
-        let method = write_method(method)
-            .ok_or_else(|| fault("is not a write; only POST, PUT, PATCH and DELETE are guarded"))?;
+        let method = (method::parse(method).filter(is_method))
+            .ok_or_else(|| fault("must start with one method, such as POST"))?;
         if path.contains(['?', '#']) {
             return Err(fault("has a query; routes are matched by path alone"));
         }
@@ -77,7 +112,7 @@ impl FromStr for Pattern {
             text: format!("{method} {path}"),
             method,
             segments: segments.ok_or_else(|| {
-                fault("has a malformed parameter; write a whole segment as {name} or {*name}")
+                fault("has a malformed parameter; a segment may have one {name}, or be {*name}")
             })?,
         };
         for (index, segment) in pattern.segments.iter().enumerate() {
@@ -96,10 +131,4 @@ impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
     }
-}
-
-/// The method in its usual spelling, if it is a write. Some backends accept `post`.
-pub fn write_method(method: &str) -> Option<Method> {
-    let writes = [Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
-    (writes.into_iter()).find(|write| write.as_str().eq_ignore_ascii_case(method))
 }

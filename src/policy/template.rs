@@ -1,55 +1,101 @@
 //! The target of a lookup, such as `/shipments?reference={body.reference}`.
 
-use std::{borrow::Cow, fmt, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
-use super::FieldPath;
+use super::{FieldPath, ValueName};
 
 /// Everything but RFC 3986's unreserved characters, so that a value is never more than a value.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
+/// Text with placeholders in it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Template {
+pub struct TextTemplate {
     text: String,
     /// Each placeholder, after the text that comes before it.
     parts: Vec<(String, Placeholder)>,
     tail: String,
 }
 
+/// One that makes a target on the upstream.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Template(TextTemplate);
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Placeholder {
-    Body(FieldPath),
-    Path(String),
-    Key,
+    Request(ValueName),
     Checkpoint(FieldPath),
     Id,
 }
 
-impl Template {
+impl TextTemplate {
     pub fn placeholders(&self) -> impl Iterator<Item = &Placeholder> {
         self.parts.iter().map(|(_, placeholder)| placeholder)
     }
 
-    /// For logs: the query may hold a secret from the environment.
-    pub fn path(&self) -> &str {
-        self.text.split('?').next().unwrap_or_default()
+    /// Fails with the first placeholder that has no value.
+    pub fn fill(
+        &self,
+        mut value: impl FnMut(&Placeholder) -> Option<Vec<u8>>,
+    ) -> Result<Vec<u8>, &Placeholder> {
+        let mut filled = Vec::new();
+        for (before, placeholder) in &self.parts {
+            filled.extend(before.bytes().chain(value(placeholder).ok_or(placeholder)?));
+        }
+        filled.extend(self.tail.bytes());
+        Ok(filled)
+    }
+}
+
+impl Template {
+    pub fn placeholders(&self) -> impl Iterator<Item = &Placeholder> {
+        self.0.placeholders()
     }
 
-    /// The target, if every placeholder has a value.
-    pub fn fill<'v>(
+    /// For logs: the query may hold a secret from the environment.
+    pub fn path(&self) -> &str {
+        self.0.text.split('?').next().unwrap_or_default()
+    }
+
+    /// The target, or why there is none.
+    pub fn fill(
         &self,
-        mut value: impl FnMut(&Placeholder) -> Option<Cow<'v, [u8]>>,
-    ) -> Option<PathAndQuery> {
-        let mut target = String::new();
-        for (before, placeholder) in &self.parts {
+        mut value: impl FnMut(&Placeholder) -> Option<Vec<u8>>,
+    ) -> Result<PathAndQuery, String> {
+        let filled = self.0.fill(|placeholder| {
             // Even when escaped, dots would lead some servers to another resource.
             let value = value(placeholder).filter(|v| !matches!(&**v, b"" | b"." | b".."))?;
-            target.push_str(before);
-            target.extend(percent_encode(&value, ESCAPED));
+            Some(percent_encode(&value, ESCAPED).to_string().into())
+        });
+        let filled = filled.map_err(Placeholder::lacks_a_value)?;
+        filled.try_into().map_err(|_| "its target is too long".into())
+    }
+}
+
+impl Placeholder {
+    pub fn lacks_a_value(&self) -> String {
+        match self {
+            Self::Request(name) => format!("{{{name}}} has no value"),
+            Self::Checkpoint(path) => format!("{{checkpoint.{path}}} has no value"),
+            Self::Id => "{id} has no value".into(),
         }
-        (target + &self.tail).parse().ok()
+    }
+}
+
+impl FromStr for TextTemplate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (mut parts, mut rest) = (Vec::new(), text);
+        while let Some((before, after)) = rest.split_once('{') {
+            let unclosed = || format!("{text:?} has a {{ that is never closed");
+            let (name, after) = after.split_once('}').ok_or_else(unclosed)?;
+            parts.push((before.to_owned(), name.trim().parse()?));
+            rest = after;
+        }
+        Ok(Self { text: text.to_owned(), parts, tail: rest.to_owned() })
     }
 }
 
@@ -61,17 +107,10 @@ impl FromStr for Template {
         if !text.starts_with('/') {
             return Err(format!("{text:?} must be a path on the upstream, starting with /"));
         }
-        let (mut parts, mut rest) = (Vec::new(), text);
-        while let Some((before, after)) = rest.split_once('{') {
-            let unclosed = || format!("{text:?} has a {{ that is never closed");
-            let (name, after) = after.split_once('}').ok_or_else(unclosed)?;
-            parts.push((before.to_owned(), name.trim().parse()?));
-            rest = after;
-        }
-        let template = Self { text: text.to_owned(), parts, tail: rest.to_owned() };
+        let template = Self(text.parse()?);
         let is_target = |target: &str| target.is_ascii() && !target.contains(['}', '"']);
         match template.fill(|_| Some(b"x".into())) {
-            Some(target) if is_target(target.as_str()) && !text.contains('#') => Ok(template),
+            Ok(target) if is_target(target.as_str()) && !text.contains('#') => Ok(template),
             _ => Err(format!(
                 "{text:?} has a stray }} or a character that a URL must percent-encode"
             )),
@@ -84,22 +123,23 @@ impl FromStr for Placeholder {
 
     fn from_str(name: &str) -> Result<Self, String> {
         match name.split_once('.') {
-            None if name == "key" => Ok(Self::Key),
             None if name == "id" => Ok(Self::Id),
-            Some(("body", path)) => path.parse().map(Self::Body),
             Some(("checkpoint", path)) => path.parse().map(Self::Checkpoint),
-            Some(("path", name)) => Ok(Self::Path(name.to_owned())),
-            _ => Err(format!(
-                "{{{name}}} is not a placeholder; there are {{body.PATH}}, {{path.NAME}}, {{key}}, \
-                 {{checkpoint.PATH}} and, in `unique.exists`, {{id}}"
-            )),
+            _ => (name.parse().map(Self::Request))
+                .map_err(|cause| format!("{{{name}}} is not a placeholder: {cause}")),
         }
+    }
+}
+
+impl fmt::Display for TextTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
     }
 }
 
 impl fmt::Display for Template {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
+        self.0.fmt(f)
     }
 }
 
@@ -110,7 +150,7 @@ mod tests {
     #[test]
     fn a_value_stays_a_value() {
         let template: Template = "/a/{key}?b={ body.c }".parse().unwrap();
-        let fill = |value: &'static str| template.fill(|_| Some(value.as_bytes().into()));
+        let fill = |value: &'static str| template.fill(|_| Some(value.as_bytes().into())).ok();
         assert_eq!(
             fill("x/../é &#").unwrap(),
             "/a/x%2F..%2F%C3%A9%20%26%23?b=x%2F..%2F%C3%A9%20%26%23"

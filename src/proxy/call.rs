@@ -3,13 +3,10 @@
 
 use std::sync::Arc;
 
-use http::{
-    HeaderMap, HeaderValue, Response, StatusCode,
-    header::{ACCEPT_ENCODING, CONTENT_ENCODING},
-};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header::ACCEPT_ENCODING};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Proxy, cors::LookupReply, intake::Rejection};
+use super::{Proxy, cors::LookupReply, intake::Rejection, read_on};
 use crate::{
     base::{
         body,
@@ -22,17 +19,19 @@ use crate::{
     ledger::{Environment, System},
     policy::Policy,
     record::Answer,
-    request::Route,
+    request::Matched,
     telemetry::CallLine,
 };
 
 /// A stored answer that decodes to more than this is replayed as it is.
 const MAX_DECODED: u64 = 32 << 20;
+const OF_THE_ENCODED_BODY: [&str; 5] =
+    ["content-encoding", "content-digest", "repr-digest", "digest", "content-md5"];
 const TRUE: HeaderValue = HeaderValue::from_static("true");
 
 pub struct Call {
     pub proxy: Arc<Proxy>,
-    pub route: Arc<Route>,
+    pub matched: Matched,
     pub id: CallId,
     pub started: Instant,
     pub identity: Option<(RecordId, CallerId, Digest)>,
@@ -46,12 +45,12 @@ pub struct Call {
 impl Call {
     pub fn new(
         proxy: Arc<Proxy>,
-        route: Arc<Route>,
+        matched: Matched,
         request: &HeaderMap,
         started: Instant,
     ) -> (Self, oneshot::Receiver<Response<Body>>) {
         let (sender, answer) = oneshot::channel();
-        let Policy { key, caller, .. } = &route.policy;
+        let Policy { key, caller, .. } = &matched.route.policy;
         let logged = |name: &str| {
             let mut secrets = key.headers.iter().chain(&caller.headers);
             let value = proxy.options.call_log.and_then(|_| request.get(name))?;
@@ -66,7 +65,7 @@ impl Call {
             trace: ["traceparent", "x-request-id"].map(logged),
             sender: Some(sender),
             proxy,
-            route,
+            matched,
         };
         (call, answer)
     }
@@ -97,7 +96,9 @@ impl Call {
             && !coding.is_accepted_by(&self.accept_encoding)
             && let Some(decoded) = body.as_ref().and_then(|it| coding.decode(it, MAX_DECODED))
         {
-            headers.remove(CONTENT_ENCODING);
+            for name in OF_THE_ENCODED_BODY {
+                headers.remove(name);
+            }
             body = Some(decoded);
         }
         headers.insert(headers::REPLAYED, TRUE);
@@ -114,7 +115,10 @@ impl Call {
 }
 
 impl Client for Call {
-    fn reply(&mut self, reply: Reply) {
+    fn reply(&mut self, mut reply: Reply) {
+        if let Reply::Forwarded(_, response) = &mut reply {
+            read_on::wrap(response, &self.proxy.in_flight);
+        }
         if self.sender.is_none() {
             return;
         }
@@ -125,17 +129,17 @@ impl Client for Call {
                 if it.code == Code::OutcomeUnknown && it.record.is_some() {
                     self.proxy.metrics.held.inc();
                 }
-                (Outcome::Error(it.code), None, it.to_response(&self.route.policy))
+                (Outcome::Error(it.code), None, it.to_response(&self.matched.route.policy))
             }
         };
         let Proxy { metrics, options, .. } = &*self.proxy;
         let duration = self.started.elapsed();
-        metrics.request(&self.route.counters, outcome);
+        metrics.request(&self.matched.route.counters, outcome);
         metrics.guarded_latency.observe(duration.as_secs_f64());
         if let Some(format) = options.call_log {
             let line = CallLine {
                 outcome,
-                route: &self.route.label,
+                route: &self.matched.route.label,
                 status: response.status(),
                 identity: self.identity,
                 call: self.id,

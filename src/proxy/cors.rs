@@ -11,7 +11,10 @@ use http::{
     },
 };
 
-use crate::{base::headers, policy::write_method, request::Routes};
+use crate::{
+    base::{headers, method},
+    request::Routes,
+};
 
 const EXPOSED: [&str; 6] = [
     "X-Idempotency-Replayed",
@@ -47,7 +50,7 @@ impl Cors {
         let announced = request.headers().get(ACCESS_CONTROL_REQUEST_METHOD);
         let announced = announced.filter(|_| request.method() == Method::OPTIONS);
         let key_headers = announced.map(|method| {
-            let method = method.to_str().ok().and_then(write_method);
+            let method = method.to_str().ok().and_then(method::parse);
             let route = method.map_or(&routes.default, |it| routes.find(&it, request.uri().path()));
             (route.policy.key.headers.iter().map(ToString::to_string)).collect()
         });

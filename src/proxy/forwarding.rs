@@ -1,6 +1,9 @@
 //! Turns a client's request head into the one that the upstream gets.
 
-use std::net::SocketAddr;
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+};
 
 use http::{
     HeaderMap, HeaderValue, Request, Uri, Version,
@@ -8,9 +11,12 @@ use http::{
 };
 use hyper::body::Body as HttpBody;
 
-use crate::base::{
-    headers,
-    headers::{FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO},
+use crate::{
+    base::{
+        headers,
+        headers::{FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO},
+    },
+    upstream::PrivateConnection,
 };
 
 pub const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
@@ -19,6 +25,8 @@ pub const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
 pub struct Peer {
     ip: HeaderValue,
     scheme: HeaderValue,
+    /// From its first NTLM or Negotiate credentials on.
+    private: OnceLock<Arc<PrivateConnection>>,
 }
 
 impl Peer {
@@ -27,6 +35,7 @@ impl Peer {
         Self {
             ip: ip.unwrap_or(HeaderValue::from_static("unknown")),
             scheme: HeaderValue::from_static(if is_tls { "https" } else { "http" }),
+            private: OnceLock::new(),
         }
     }
 }
@@ -36,6 +45,12 @@ impl Peer {
 pub fn prepare(request: &mut Request<impl HttpBody>, peer: &Peer, is_write: bool) -> bool {
     if request.version() == Version::HTTP_2 {
         from_http2(request, is_write);
+    }
+    if headers::has_connection_sign_in(request.headers()) {
+        peer.private.get_or_init(Arc::default);
+    }
+    if let Some(private) = peer.private.get() {
+        request.extensions_mut().insert(private.clone());
     }
     if let Some(authority) = request.uri().authority() {
         let host = authority.as_str().rsplit('@').next();

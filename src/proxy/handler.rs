@@ -7,7 +7,9 @@ use std::{
     task::{Context, Poll},
 };
 
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
+use http::{
+    HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION,
+};
 use hyper::body::Incoming;
 use tokio::{
     runtime::Handle,
@@ -19,12 +21,10 @@ use tokio::{
 };
 
 use super::{
-    Proxy,
+    MAX_HEAD, Proxy,
     call::Call,
     cors::Cors,
-    forwarding::{
-        Peer, {self},
-    },
+    forwarding::{self, Peer},
     intake::{Intake, Rejection},
     pass,
 };
@@ -32,15 +32,17 @@ use crate::{
     base::{
         body,
         body::{Body, bare},
+        headers, method,
         outcome::{Code, Outcome},
         sync::pinned,
     },
     guard::{Client, Reply},
-    policy::{Mode, Policy, write_method},
-    request::{Key, Route},
+    policy::{Mode, Policy},
+    request::{Key, Matched, Route},
 };
 
 enum Flow {
+    HeadTooLarge,
     Through(Arc<Route>, Request<Body>),
     Guarded(Guarded),
 }
@@ -87,37 +89,50 @@ pub fn handle(
 ) -> impl Future<Output = Result<Response<Body>, Infallible>> + use<> {
     let started = Instant::now();
     let is_http1 = request.version() < Version::HTTP_2;
-    let method = write_method(request.method().as_str());
-    let is_upgrade = forwarding::prepare(&mut request, peer, method.is_some());
-    let upgrade = is_upgrade.then(|| hyper::upgrade::on(&mut request));
-    let request = request.map(body::boxed);
+    // hyper holds a head to its limit only if it arrives in pieces.
+    let is_too_large = head_size(&request) > MAX_HEAD;
+    let method = method::parse(request.method().as_str());
+    let is_write = method.as_ref().is_some_and(method::is_write);
+    let wants_upgrade = forwarding::prepare(&mut request, peer, is_write);
 
     let routes = proxy.routes.load();
     let cors = Cors::of(&proxy.options.cors_origins, &routes, &request);
-    let route = match &method {
-        Some(method) => routes.find(method, request.uri().path()),
-        None => &routes.default,
-    };
-    let flow = match method.is_some() && may_be_guarded(&route.policy, &request) {
-        false => Flow::Through(route.clone(), request),
-        true => {
-            let (call, answer) =
-                Call::new(proxy.clone(), route.clone(), request.headers(), started);
-            let work: Pin<Box<dyn Future<Output = ()> + Send>> = match route.policy.mode {
+    let matched = method.and_then(|it| routes.select(it, request.uri().path(), request.headers()));
+    let is_guarded = matched.as_ref().is_some_and(|it| may_be_guarded(it, request.headers()));
+    // A tunnel has no answer to store.
+    let is_upgrade = wants_upgrade && !is_guarded;
+    if wants_upgrade && is_guarded {
+        headers::remove_hop_by_hop(request.headers_mut(), &[]);
+    }
+    let upgrade = is_upgrade.then(|| hyper::upgrade::on(&mut request));
+    let request = request.map(body::boxed);
+    let flow = match matched {
+        _ if is_too_large => Flow::HeadTooLarge,
+        Some(matched) if is_guarded => {
+            let mode = matched.route.policy.mode;
+            let (call, answer) = Call::new(proxy.clone(), matched, request.headers(), started);
+            let work: Pin<Box<dyn Future<Output = ()> + Send>> = match mode {
                 Mode::Observe => pinned(|| observe(call, request)),
                 _ => pinned(|| enforce(call, request)),
             };
             Flow::Guarded(Guarded { work: Some(work), answer })
         }
+        matched => {
+            Flow::Through(matched.map_or_else(|| routes.default.clone(), |it| it.route), request)
+        }
     };
     async move {
         let mut response = match flow {
+            Flow::HeadTooLarge => {
+                proxy.count_rejected(true, "message head is too large");
+                bare(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE)
+            }
             Flow::Guarded(guarded) => guarded.await,
             Flow::Through(_, request) if request.method() == Method::CONNECT => {
                 bare(StatusCode::NOT_IMPLEMENTED)
             }
             Flow::Through(route, request) => {
-                let forwarded = pass::forward(&proxy, request, upgrade).await;
+                let forwarded = pass::forward(&proxy, &route, request, upgrade).await;
                 pass::conclude(&proxy, &route, forwarded, started)
             }
         };
@@ -132,13 +147,17 @@ pub fn handle(
     }
 }
 
+fn head_size(request: &Request<Incoming>) -> usize {
+    let lines = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
+    request.uri().path_and_query().map_or(0, |target| target.as_str().len()) + lines.sum::<usize>()
+}
+
 /// Whether a write has a key, or its route needs to look further.
-fn may_be_guarded(policy: &Policy, request: &Request<Body>) -> bool {
-    policy.mode != Mode::Off
-        && (policy.key.required
-            || policy.key.field.is_some()
-            || policy.dedupe_by.is_some()
-            || Key::is_in(request.headers(), &policy.key))
+fn may_be_guarded(matched: &Matched, request: &HeaderMap) -> bool {
+    let Policy { mode, key, dedupe_by, .. } = &matched.route.policy;
+    let looks_further =
+        key.field.is_some() || (matched.covers_keyless && (key.required || dedupe_by.is_some()));
+    *mode != Mode::Off && (looks_further || Key::is_in(request, key))
 }
 
 async fn enforce(mut call: Call, request: Request<Body>) {
@@ -156,8 +175,9 @@ async fn enforce(mut call: Call, request: Request<Body>) {
 /// For a write that turned out to have no key in its body.
 async fn pass_keyless(mut call: Call, intake: Intake) {
     call.ticket = None;
-    let forwarded = pass::forward(&call.proxy, intake.into_streaming(), None).await;
-    call.send(pass::conclude(&call.proxy, &call.route, forwarded, call.started));
+    let forwarded =
+        pass::forward(&call.proxy, &call.matched.route, intake.into_streaming(), None).await;
+    call.send(pass::conclude(&call.proxy, &call.matched.route, forwarded, call.started));
 }
 
 async fn observe(mut call: Call, request: Request<Body>) {
@@ -168,7 +188,8 @@ async fn observe(mut call: Call, request: Request<Body>) {
     }
     let request = intake.into_streaming();
     let headers = request.headers().clone();
-    let forward = pass::forward(&proxy, request, None);
+    let route = call.matched.route.clone();
+    let forward = pass::forward(&proxy, &route, request, None);
     let (caught, forwarded) = match examined {
         Ok(Some(write)) => proxy.guard.observe(&write, &headers, forward).await,
         Err(Rejection::Refused(refusal)) if refusal.code == Code::KeyRequired => {
@@ -180,7 +201,7 @@ async fn observe(mut call: Call, request: Request<Body>) {
     let reply = match (caught, forwarded) {
         (caught, Ok(response)) => Reply::Forwarded(caught.unwrap_or(Outcome::Passed), response),
         (Some(caught), Err(refusal)) => {
-            Reply::Forwarded(caught, refusal.to_response(&call.route.policy))
+            Reply::Forwarded(caught, refusal.to_response(&route.policy))
         }
         (None, Err(refusal)) => Reply::Refused(refusal),
     };

@@ -1,6 +1,6 @@
 //! Takes in a write that may be guarded: its key, its body and its caller.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
@@ -23,8 +23,11 @@ use crate::{
     },
     caller::CallerError,
     policy::{KeyPolicy, Policy},
-    request::{Format, InvalidKey, Key, ParsedBody, ReadError, Route, Write, read_body},
-    telemetry::warn_throttled,
+    request::{
+        Format, InvalidKey, Key, ParsedBody, ReadError, Route, Write, lacks_fields, read_body,
+    },
+    telemetry::{Gap, warn_throttled},
+    upstream::PrivateConnection,
 };
 
 /// Bytes of large bodies that may be parsed at once. Parsing takes a few times a body's size.
@@ -65,35 +68,42 @@ impl Intake {
 
     /// `None` if the write needs no guarding after all.
     pub async fn examine(&mut self, call: &mut Call) -> Result<Option<Write>, Rejection> {
-        let (proxy, route) = (&call.proxy, &call.route);
-        let policy = &route.policy;
+        let (proxy, matched) = (&call.proxy, &call.matched);
+        let (route, policy) = (&matched.route, &matched.route.policy);
+        let is_key_required = policy.key.required && matched.covers_keyless;
         let invalid = |fault| invalid_key(fault, &policy.key);
         let mut key = Key::from_headers(&self.head.headers, &policy.key).map_err(invalid)?;
-        if key.is_none() && policy.key.required && policy.key.field.is_none() {
+        if key.is_none() && is_key_required && policy.key.field.is_none() {
             return Err(missing_key(&policy.key).into());
         }
         call.ticket = Some(proxy.in_flight.enter().ok_or(Code::Overloaded)?);
         self.receive(proxy, policy).await?;
-        let reading = self.read(proxy, route).await?;
-        if !reading.well_formed && (policy.unique.is_some() || policy.key.field.is_some()) {
-            warn_throttled!(
-                route = route.label,
-                "a body does not parse, so `unique` and `key.field` find nothing in it"
-            );
+        let body = self.read(proxy, route).await?;
+        let report = |gap, about: &dyn fmt::Display| proxy.metrics.gap(&route.counters, gap, about);
+        if lacks_fields(policy, &body, key.is_some()) {
+            report(Gap::UnparsedBody, &call.id);
         }
         if key.is_none() {
-            key = Key::from_fields(&reading.fields, &policy.key).map_err(invalid)?;
+            key = Key::from_body(&body, policy).map_err(invalid)?;
         }
-        if key.is_none() && policy.key.required {
-            return Err(missing_key(&policy.key).into());
-        }
-        if key.is_none() && policy.dedupe_by.is_none() {
-            return Ok(None);
+        match (&key, policy.dedupe_by.as_ref().filter(|_| matched.covers_keyless)) {
+            (Some(_), _) => {}
+            (None, _) if is_key_required => return Err(missing_key(&policy.key).into()),
+            (None, None) => return Ok(None),
+            (None, Some(dedupe_by)) => {
+                if let Some(field) = route.unseen_fields.note(dedupe_by, &body) {
+                    report(Gap::MissingField, field);
+                }
+            }
         }
         let caller = proxy.callers.identify(policy, &self.head.headers).await;
-        let caller = caller.map_err(unidentified)?;
+        let signed_in = self.head.extensions.get::<Arc<PrivateConnection>>().map(|it| it.id);
+        let caller = caller.map_err(unidentified)?.on_connection(signed_in);
+        if caller.is_unstable {
+            report(Gap::SignedCaller, &call.id);
+        }
         let (namespace, key) = (&proxy.options.namespace, key.as_ref());
-        let write = Write::new(namespace, route, call.id, &self.head, &reading, caller, key);
+        let write = Write::new(namespace, matched, call.id, &self.head, &body, caller, key);
         call.identity = write.as_ref().map(|it| (it.id, it.caller, it.key));
         Ok(write)
     }

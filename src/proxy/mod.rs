@@ -7,9 +7,10 @@ mod forwarding;
 mod handler;
 mod intake;
 mod pass;
+mod read_on;
 mod refusal;
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Semaphore;
@@ -22,9 +23,12 @@ use crate::{
     guard::{Guard, InFlight},
     request::Routes,
     store::Backend,
-    telemetry::{LogFormat, Metrics},
+    telemetry::{LogFormat, Metrics, warn_throttled},
     upstream::Pool,
 };
+
+/// Of a request's target and headers together.
+pub const MAX_HEAD: usize = 64 << 10;
 
 /// What all requests share.
 pub struct Proxy {
@@ -50,4 +54,12 @@ pub struct Options {
     pub cors_origins: Vec<String>,
     /// `None` turns the call log off.
     pub call_log: Option<LogFormat>,
+}
+
+impl Proxy {
+    pub fn count_rejected(&self, is_too_large: bool, error: impl fmt::Display) {
+        let cause = if is_too_large { "too_large" } else { "malformed" };
+        self.metrics.rejected.with_label_values(&[cause]).inc();
+        warn_throttled!(cause, %error, "refused a request whose head cannot be read");
+    }
 }

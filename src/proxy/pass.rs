@@ -21,7 +21,7 @@ use crate::{
     },
     request::Route,
     telemetry::warn_throttled,
-    upstream::{Upstream, UpstreamError},
+    upstream::{Purpose, Upstream, UpstreamError},
 };
 
 /// A longer body restarts `upstream.timeout` with each piece, so that an upload may take any time.
@@ -29,10 +29,12 @@ const SHORT_BODY: u64 = 16 << 10;
 
 pub async fn forward(
     proxy: &Proxy,
+    route: &Route,
     mut request: Request<Body>,
     upgrade: Option<OnUpgrade>,
 ) -> Result<Response<Body>, Refusal> {
-    let (upstream, timeout) = (&proxy.upstream, proxy.options.upstream_timeout);
+    let (upstream, timeout) =
+        (&proxy.upstream, route.policy.timeout.unwrap_or(proxy.options.upstream_timeout));
     let mut since = Instant::now();
     let is_long = (request.body().size_hint().upper()).is_none_or(|size| size > SHORT_BODY);
     let progress = is_long.then(|| Arc::new(Mutex::new(since)));
@@ -41,7 +43,7 @@ pub async fn forward(
         request = request.map(|body| body.inspect_frame(note).boxed_unsync());
     }
 
-    let connection = upstream.connect().await.map_err(failed)?;
+    let connection = upstream.connect(Purpose::unguarded(&request)).await.map_err(failed)?;
     let mut sending = pin!(upstream.send(connection, request));
     let mut response = loop {
         if let Ok(response) = timeout_at(since + timeout, &mut sending).await {

@@ -11,7 +11,7 @@ use crate::{
         body,
         body::Body,
         headers,
-        outcome::{Code, Description, Refusal},
+        outcome::{Code, Refusal},
     },
     policy::Policy,
 };
@@ -47,8 +47,8 @@ impl Refusal {
 
     /// RFC 9457 problem details.
     fn problem(&self, status: u16) -> String {
-        let Description { title, advice, .. } = self.code.describe();
-        let detail = (self.cause.as_ref()).map_or(advice.into(), |c| format!("{c} {advice}"));
+        let (title, advice) = (self.code.describe().title, self.advice());
+        let detail = (self.cause.as_ref()).map_or(advice.to_string(), |c| format!("{c} {advice}"));
         let mut problem =
             json!({ "status": status, "title": title, "detail": detail, "code": self.code });
         if self.code == Code::DuplicateReference {

@@ -36,6 +36,10 @@ impl Answer {
         Self { body, ..self.clone() }
     }
 
+    pub fn status_only(&self) -> Self {
+        Self { status: self.status, headers: HeaderMap::new(), body: None }
+    }
+
     /// What a replay needs of this answer. Without its body, that is the status and `Location`.
     pub fn seal(&self, keep_cookies: bool, sealer: &Sealer, id: RecordId) -> StoredAnswer {
         let is_kept = |name: &HeaderName| match *name {
@@ -63,6 +67,10 @@ impl Answer {
 }
 
 impl StoredAnswer {
+    pub fn has_body(&self) -> bool {
+        !self.body_omitted
+    }
+
     pub fn open(&self, sealer: &Sealer, id: RecordId) -> Result<Answer, Unreadable> {
         let mut input = sealer.open(id, &self.payload)?;
         let mut headers = HeaderMap::with_capacity(8);

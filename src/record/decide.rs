@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::HeaderMap;
 
-use super::{Attempt, Phase, Record, RecordStatus, State, StoredAnswer};
+use super::{Attempt, LookupResult, Phase, Record, RecordStatus, State, StoredAnswer};
 use crate::{
     base::outcome::{Code, Refusal},
     policy::{OnUnknown, RecoveryPolicy},
@@ -72,14 +72,6 @@ pub struct Recovery<'a> {
     attempt: &'a Attempt,
     /// Fixed before the lookup begins: "absent" proves nothing while the upstream may be working.
     quiet_in: Duration,
-}
-
-pub enum LookupResult {
-    /// The route has no lookup, or one of its placeholders has no value.
-    Skipped,
-    Found(Bytes),
-    Absent,
-    Unclear,
 }
 
 pub enum RecoveryStep {

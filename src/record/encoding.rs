@@ -52,6 +52,12 @@ pub fn put_field(out: &mut Vec<u8>, tag: u8, content: &[u8]) {
     out.put_slice(content);
 }
 
+pub fn put_optional(out: &mut Vec<u8>, tag: u8, content: Option<impl AsRef<[u8]>>) {
+    if let Some(content) = content {
+        put_field(out, tag, content.as_ref());
+    }
+}
+
 pub fn end_fields(out: &mut Vec<u8>) {
     out.push(END_OF_FIELDS);
 }
@@ -87,7 +93,12 @@ pub fn read_flags<const N: usize>(input: &mut Bytes) -> Result<[bool; N], Unread
 }
 
 pub fn put_duration(out: &mut Vec<u8>, duration: Duration) {
-    out.put_uint(duration.as_millis() as u64, 6);
+    out.put_slice(&duration_bytes(duration));
+}
+
+pub fn duration_bytes(duration: Duration) -> [u8; 6] {
+    let [_, _, millis @ ..] = (duration.as_millis() as u64).to_be_bytes();
+    millis
 }
 
 pub fn duration(input: &mut Bytes) -> Result<Duration, Unreadable> {

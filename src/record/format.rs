@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     base::digest::{CallId, CallerId, Digest, RecordId, ShortDigest, Token},
-    request::{Fingerprint, ReferenceLink, Scheme},
+    request::{Audience, Fingerprint, ReferenceLink, Scheme, Site},
 };
 
 /// All but the payload of a value, unless its path is long.
@@ -30,6 +30,13 @@ const DECIDED: u8 = b's';
 const SCHEME: u8 = 0x01;
 const RAW_DIGEST: u8 = 0x02;
 const SCOPE_HEADERS: u8 = 0x03;
+const IGNORED_COOKIES: u8 = 0x04;
+const SITE: u8 = 0x05;
+const CONNECTION: u8 = 0x06;
+const SIGNATURE: u8 = 0x07;
+const AUDIENCE: u8 = 0x08;
+const DONE_TTL: u8 = 0x41;
+const SUCCESS_STATUSES: u8 = 0x42;
 
 /// What the store knows of a value besides its bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -71,6 +78,7 @@ impl Stored for Record {
         let meta = &self.meta;
         let mut out = start(nonce, kind, size, |out| {
             write_fingerprint_fields(&meta.fingerprint, out);
+            self.attempt().into_iter().for_each(|attempt| write_attempt_fields(attempt, out));
             self.foreign.write(out);
         });
         out.put_slice(&meta.fingerprint.digest.0);
@@ -97,11 +105,18 @@ impl Stored for Record {
         let (kind, has_fields) = read_start(input)?;
         let mut foreign = ForeignFields::default();
         let mut fingerprint = Fingerprint::of_format_1(Digest([0; 32]));
+        let (mut done_ttl, mut success) = (None, Vec::new());
         while has_fields && let Some((tag, mut content)) = field(input)? {
             match tag {
                 SCHEME => fingerprint.scheme = Scheme(content.try_get_u8()?),
                 RAW_DIGEST => fingerprint.raw = Some(ShortDigest(array(&mut content)?)),
                 SCOPE_HEADERS => fingerprint.scope.headers = lines(&content)?,
+                IGNORED_COOKIES => fingerprint.scope.ignored_cookies = lines(&content)?,
+                SITE => fingerprint.site = Some(Site(array(&mut content)?)),
+                CONNECTION => fingerprint.connection = Some(ShortDigest(array(&mut content)?)),
+                SIGNATURE => fingerprint.signature = Some(ShortDigest(array(&mut content)?)),
+                DONE_TTL => done_ttl = Some(duration(&mut content)?),
+                SUCCESS_STATUSES => success = lines(&content)?,
                 _ => foreign.keep(tag, content)?,
             }
         }
@@ -116,7 +131,7 @@ impl Stored for Record {
             request_line: text(input)?,
         };
         let call = CallId(array(input)?);
-        let state = match kind {
+        let mut state = match kind {
             RUNNING => State::Open(read_attempt(Phase::Running, input)?),
             UNKNOWN => State::Open(read_attempt(Phase::Unknown, input)?),
             QUIET => State::Open(read_attempt(Phase::Quiet, input)?),
@@ -128,6 +143,12 @@ impl Stored for Record {
             }
             _ => return Err(Unreadable),
         };
+        if let State::Open(attempt) = &mut state {
+            attempt.done_ttl = done_ttl;
+            if let Some(link) = &mut attempt.reference {
+                link.success = success;
+            }
+        }
         Ok(Self { meta, call, state, foreign, ttl_remaining: expiry.ttl_remaining })
     }
 }
@@ -139,7 +160,10 @@ impl Stored for Reference {
 
     fn encode(&self, nonce: [u8; 8]) -> Bytes {
         let kind = self.success.as_ref().map_or(UNDECIDED, |_| DECIDED);
-        let mut out = start(nonce, kind, USUAL_SIZE, |_| {});
+        let mut out = start(nonce, kind, USUAL_SIZE, |out| {
+            put_optional(out, SITE, self.audience.site.map(|it| it.0));
+            put_optional(out, AUDIENCE, self.audience.digest.map(|it| it.0));
+        });
         out.put_slice(&self.record.0);
         out.put_slice(&self.claim.0);
         if let Some(success) = &self.success {
@@ -152,11 +176,17 @@ impl Stored for Reference {
     fn decode(mut value: Bytes, expiry: Expiry) -> Result<Self, Unreadable> {
         let input = &mut value;
         let (kind, has_fields) = read_start(input)?;
-        // A reference is only ever replaced whole, so its foreign fields need not be kept.
-        while has_fields && let Some((tag, content)) = field(input)? {
-            ForeignFields::default().keep(tag, content)?;
+        let mut audience = Audience::default();
+        while has_fields && let Some((tag, mut content)) = field(input)? {
+            match tag {
+                SITE => audience.site = Some(Site(array(&mut content)?)),
+                AUDIENCE => audience.digest = Some(ShortDigest(array(&mut content)?)),
+                // A reference is only ever replaced whole, so its foreign fields need not be kept.
+                _ => ForeignFields::default().keep(tag, content)?,
+            }
         }
         Ok(Self {
+            audience,
             record: RecordId(array(input)?),
             claim: CallId(array(input)?),
             success: match kind {
@@ -199,10 +229,20 @@ fn write_fingerprint_fields(fingerprint: &Fingerprint, out: &mut Vec<u8>) {
     if fingerprint.scheme != Scheme::FIRST {
         put_field(out, SCHEME, &[fingerprint.scheme.0]);
     }
-    if let Some(raw) = &fingerprint.raw {
-        put_field(out, RAW_DIGEST, &raw.0);
-    }
+    put_optional(out, RAW_DIGEST, fingerprint.raw.map(|it| it.0));
     put_lines(out, SCOPE_HEADERS, &fingerprint.scope.headers);
+    put_lines(out, IGNORED_COOKIES, &fingerprint.scope.ignored_cookies);
+    put_optional(out, SITE, fingerprint.site.map(|it| it.0));
+    put_optional(out, CONNECTION, fingerprint.connection.map(|it| it.0));
+    put_optional(out, SIGNATURE, fingerprint.signature.map(|it| it.0));
+}
+
+fn write_attempt_fields(attempt: &Attempt, out: &mut Vec<u8>) {
+    put_optional(out, DONE_TTL, attempt.done_ttl.map(duration_bytes));
+    if let Some(link) = &attempt.reference {
+        let statuses: Vec<_> = link.success.iter().map(u16::to_string).collect();
+        put_lines(out, SUCCESS_STATUSES, &statuses);
+    }
 }
 
 fn write_attempt(attempt: &Attempt, out: &mut Vec<u8>) {
@@ -234,6 +274,7 @@ fn read_attempt(phase: Phase, input: &mut Bytes) -> Result<Attempt, Unreadable> 
         phase,
         token,
         is_resend,
+        done_ttl: None,
         lookup_digest: has_lookup.then(|| array(input).map(ShortDigest)).transpose()?,
         reference: has_reference.then(|| read_link(input)).transpose()?,
         checkpoint: has_checkpoint.then(|| Payload(std::mem::take(input))),
@@ -245,5 +286,6 @@ fn read_link(input: &mut Bytes) -> Result<ReferenceLink, Unreadable> {
         address: RecordId(array(input)?),
         id_field: String::from_utf8_lossy(&text(input)?).parse().ok(),
         ttl: Some(duration(input)?).filter(|ttl| !ttl.is_zero()),
+        success: Vec::new(),
     })
 }

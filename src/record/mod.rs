@@ -12,6 +12,7 @@ mod answer;
 mod decide;
 mod encoding;
 mod format;
+mod lookup;
 mod outcome;
 pub mod reference;
 mod seal;
@@ -27,9 +28,10 @@ use http::StatusCode;
 use self::encoding::ForeignFields;
 pub use self::{
     answer::{Answer, StoredAnswer},
-    decide::{Action, LookupResult, Recovery, RecoveryStep, Resend, decide, refuse_lost_write},
+    decide::{Action, Recovery, RecoveryStep, Resend, decide, refuse_lost_write},
     encoding::Unreadable,
     format::{Expiry, Stored},
+    lookup::LookupResult,
     outcome::{AttemptOutcome, created_id, is_released_by, outcome_of_status},
     reference::Reference,
     seal::{Payload, Sealer, SealingKey},
@@ -55,7 +57,7 @@ pub struct Record {
     ttl_remaining: Option<Duration>,
 }
 
-/// What stays the same over a record's life, except that a resend brings its route's `ttl`.
+/// What stays the same over a record's life, except for `ttl` and a resend's signature.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecordMeta {
     pub fingerprint: Fingerprint,
@@ -65,6 +67,7 @@ pub struct RecordMeta {
     pub claim: CallId,
     /// Seconds since the epoch.
     pub created: u64,
+    /// How long it lasts once it is unknown or, if it is done, from when it became so.
     pub ttl: Duration,
     /// Method and path, for operators.
     pub request_line: Bytes,
@@ -83,6 +86,8 @@ struct Attempt {
     token: Token,
     /// Whether an earlier attempt may have run.
     is_resend: bool,
+    /// How long the record will last once it is done, if that is not as long as a hold.
+    done_ttl: Option<Duration>,
     /// Of what the first request gives a recovery lookup to ask about.
     lookup_digest: Option<ShortDigest>,
     reference: Option<ReferenceLink>,

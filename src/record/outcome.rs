@@ -23,8 +23,9 @@ pub fn outcome_of_status<A>(write: &Write, status: StatusCode) -> Option<Attempt
     if Statuses::contain(&policy.unknown, status) || status.is_informational() {
         return Some(AttemptOutcome::Unknown);
     }
+    let is_success = write.reference.as_ref().is_some_and(|link| link.is_success(status));
     let is_released = Statuses::contain(&policy.release, status)
-        || (status.is_client_error() && write.is_correctable);
+        || (status.is_client_error() && write.is_correctable && !is_success);
     is_released.then_some(AttemptOutcome::Released)
 }
 
@@ -34,8 +35,7 @@ pub fn is_released_by(write: &Write, json: &[u8]) -> bool {
     field.and_then(|field| select(json, Some(field)).found()).is_some_and(is_set)
 }
 
-/// The id that an answer's body gives a reference, as JSON.
-pub fn created_id(link: &ReferenceLink, json: &[u8]) -> String {
-    let id = (link.id_field.as_ref()).and_then(|path| select(json, Some(path)).found());
-    id.map_or("null", |id| id.get()).to_owned()
+/// The id that an answer's body gives a reference, as JSON. `None` if `unique.id` finds nothing.
+pub fn created_id(link: &ReferenceLink, json: &[u8]) -> Option<String> {
+    Some(select(json, Some(link.id_field.as_ref()?)).found()?.get().to_owned())
 }

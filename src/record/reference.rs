@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{Expiry, Record, RecordStatus};
 use crate::{
     base::digest::{CallId, RecordId},
-    request::ReferenceLink,
+    request::{Audience, ReferenceLink, Scheme, Write},
 };
 
 /// A value of a `unique` field, and the write that holds it.
@@ -17,6 +17,8 @@ use crate::{
 pub struct Reference {
     pub(super) record: RecordId,
     pub(super) claim: CallId,
+    /// Who may see its id. Empty in format 1.
+    pub(super) audience: Audience,
     /// `None` until that write succeeds.
     pub(super) success: Option<Success>,
     pub(super) expiry: Expiry,
@@ -55,8 +57,8 @@ pub enum HolderStatus {
 }
 
 impl Reference {
-    pub fn undecided(record: RecordId, claim: CallId) -> Self {
-        Self { record, claim, success: None, expiry: Expiry::default() }
+    pub fn undecided(record: RecordId, claim: CallId, audience: Audience) -> Self {
+        Self { record, claim, audience, success: None, expiry: Expiry::default() }
     }
 
     pub fn decide(&self, claim: CallId, resend_after: Duration) -> ReferenceAction<'_> {
@@ -71,11 +73,16 @@ impl Reference {
     }
 
     /// `record` is what is stored now at [`Self::record`], which may be a later claim's.
-    pub fn judge_holder(&self, record: Option<&Record>) -> HolderStatus {
+    /// `success` has the statuses that count as one besides 2xx.
+    pub fn judge_holder(&self, record: Option<&Record>, success: &[u16]) -> HolderStatus {
         match record.filter(|record| record.meta.claim == self.claim).map(Record::status) {
             Some(RecordStatus::Running) => HolderStatus::Running,
             Some(RecordStatus::Unknown { .. }) => HolderStatus::Unknown,
-            Some(RecordStatus::Done(status)) if status.is_success() => HolderStatus::Succeeded,
+            Some(RecordStatus::Done(status))
+                if status.is_success() || success.contains(&status.as_u16()) =>
+            {
+                HolderStatus::Succeeded
+            }
             Some(RecordStatus::Done(_)) | None => HolderStatus::Free,
         }
     }
@@ -86,13 +93,26 @@ impl Reference {
         self.success.is_none().then(|| Self {
             success: Some(Success { at: self.expiry.now, id: id.to_owned() }),
             expiry: Expiry { ttl_remaining: link.ttl, ..self.expiry },
-            ..winner.clone()
+            // An operator does not know the audience, which the claim itself has left here.
+            ..if self.claim == winner.claim { self } else { winner }.clone()
         })
     }
 
     /// Whether `claim`, whose write has failed, may remove this reference.
     pub fn is_undecided_under(&self, claim: CallId) -> bool {
         self.claim == claim && self.success.is_none()
+    }
+
+    /// Whether `write` may see the id. `first` is what is stored now at [`Self::record`]: where
+    /// the reference names no audience, only the same request as that one is known to be in it.
+    pub fn may_show_id(&self, write: &Write, first: Option<&Record>) -> bool {
+        let is_same = |first: &Record| {
+            let fingerprint = &first.meta.fingerprint;
+            first.meta.claim == self.claim
+                && fingerprint.scheme == Scheme::FIRST
+                && write.digest_under(Scheme::FIRST) == Some(fingerprint.digest)
+        };
+        self.audience.includes(write.audience) || first.is_some_and(is_same)
     }
 
     /// The record of the write that took it.

@@ -9,7 +9,7 @@ use super::*;
 use crate::{
     base::{digest::RecordId, headers::from_pairs},
     internals,
-    request::Scheme,
+    request::{Audience, Scheme, Site},
 };
 
 const ID: RecordId = RecordId([9; 16]);
@@ -38,6 +38,7 @@ fn running() -> Record {
         phase: Phase::Running,
         token: TOKEN,
         is_resend: false,
+        done_ttl: None,
         lookup_digest: None,
         reference: None,
         checkpoint: None,
@@ -92,7 +93,12 @@ fn format_1_is_pinned() {
         &format!("75 {META} {token} 00"),
     );
 
-    let link = ReferenceLink { address: ID, id_field: "id".parse().ok(), ttl: Some(SECOND) };
+    let link = ReferenceLink {
+        address: ID,
+        id_field: "id".parse().ok(),
+        ttl: Some(SECOND),
+        success: Vec::new(),
+    };
     let full = running_with(|attempt| {
         (attempt.phase, attempt.is_resend) = (Phase::Quiet, true);
         (attempt.lookup_digest, attempt.reference) = (Some(ShortDigest([7; 16])), Some(link));
@@ -107,7 +113,7 @@ fn format_1_is_pinned() {
     let payload = "00 000004 6c696e6b 000001 61 000004 6c696e6b 000001 62 000000 6f6b";
     assert_pinned(done, 1, &format!("64 {META} 00c9 01 {payload}"));
 
-    let mut reference = Reference::undecided(ID, CallId([6; 16]));
+    let mut reference = Reference::undecided(ID, CallId([6; 16]), Audience::default());
     assert_pinned(reference.clone(), 1, &format!("70 {id} {token}"));
     reference.success = Some(reference::Success { at: SECOND, id: "17".into() });
     assert_pinned(reference, 1, &format!("73 {id} {token} 0000000003e8 3137"));
@@ -121,6 +127,33 @@ fn format_2_is_pinned() {
     fingerprint.scope.headers = vec![HOST, COOKIE];
     let fields = format!("01 01 02  02 10 {}  03 0c 686f73740a 636f6f6b69650a", "08".repeat(16));
     assert_pinned(record, 2, &format!("72 {fields} 00 {META} {} 00", "06".repeat(16)));
+}
+
+#[test]
+fn the_fields_that_tell_callers_apart_are_pinned() {
+    let link = ReferenceLink { address: ID, id_field: None, ttl: None, success: vec![302] };
+    let mut record = running_with(|it| (it.done_ttl, it.reference) = (Some(SECOND), Some(link)));
+    let (site, digest) = (Some(Site([8; 8])), Some(ShortDigest([7; 16])));
+    let fingerprint = &mut record.meta.fingerprint;
+    (fingerprint.site, fingerprint.connection, fingerprint.signature) = (site, digest, digest);
+    fingerprint.scope.ignored_cookies = vec!["_g*".into()];
+    let [eights, sevens, token, id] =
+        [("08", 8), ("07", 16), ("06", 16), ("09", 16)].map(|(it, n)| it.repeat(n));
+    let fields = format!(
+        "04 04 5f672a0a 05 08 {eights} 06 10 {sevens} 07 10 {sevens} 41 06 0000000003e8 42 04 3330320a"
+    );
+    assert_pinned(record, 2, &format!("72 {fields} 00 {META} {token} 04 {id} 000000 000000000000"));
+
+    let reference = Reference::undecided(ID, CallId([6; 16]), Audience { digest, site });
+    assert_pinned(reference, 2, &format!("70 05 08 {eights} 08 10 {sevens} 00 {id} {token}"));
+}
+
+#[test]
+fn an_answer_lasts_for_the_ttl_however_long_a_hold_does() {
+    let record = running_with(|attempt| attempt.done_ttl = Some(SECOND));
+    let stored = answer().seal(false, &sealer(b""), ID);
+    assert_eq!(end(&record, AttemptOutcome::Unknown).unwrap().ttl_remaining, Some(TTL));
+    assert_eq!(end(&record, AttemptOutcome::Answered(stored)).unwrap().ttl_remaining, Some(SECOND));
 }
 
 fn with_fields(fields: &str) -> Result<Record, Unreadable> {

@@ -9,7 +9,7 @@ use super::{
     Attempt, AttemptOutcome, Payload, Phase, Record, RecordMeta, RecordStatus, Resend, State,
     StoredAnswer, encoding::ForeignFields,
 };
-use crate::{base::digest::Token, request::Write};
+use crate::{base::digest::Token, policy::Policy, request::Write};
 
 pub enum Event<'a> {
     /// The owner is still at work. This also wins back a lease that has lapsed.
@@ -42,7 +42,7 @@ pub enum Conflict {
 impl Record {
     /// The record that claims a write's key. `now` is the time since the epoch.
     pub fn claim(write: &Write, token: Token, lease: Duration, now: Duration) -> Self {
-        let ttl = write.policy().ttl;
+        let ttl = write.policy().hold_ttl;
         Self {
             meta: RecordMeta {
                 fingerprint: write.fingerprint.clone(),
@@ -58,6 +58,12 @@ impl Record {
             foreign: ForeignFields::default(),
             ttl_remaining: Some(lease + ttl),
         }
+    }
+
+    /// Nobody owns an observed record, so it needs neither a token nor a lease.
+    pub fn observed(write: &Write, now: Duration) -> Self {
+        let ttl_remaining = Some(write.policy().ttl);
+        Self { ttl_remaining, ..Self::claim(write, Token([0; 16]), Duration::ZERO, now) }
     }
 
     /// The record after `event`. `None` frees the key.
@@ -100,9 +106,10 @@ impl Record {
                 let checkpoint = self.unknown()?.checkpoint.clone();
                 let attempt =
                     Attempt { is_resend: true, checkpoint, ..Attempt::first(write, token) };
-                let ttl = write.policy().ttl;
+                let ttl = write.policy().hold_ttl;
                 let mut next = self.open(attempt, Some(lease + ttl));
                 (next.call, next.meta.ttl) = (write.call, ttl);
+                next.meta.fingerprint.signature = write.fingerprint.signature;
                 next
             }
             Event::Released if self.status() == RecordStatus::Running => {
@@ -128,22 +135,25 @@ impl Record {
     }
 
     fn done(&self, answer: StoredAnswer) -> Self {
+        let ttl = self.attempt().and_then(|attempt| attempt.done_ttl).unwrap_or(self.meta.ttl);
         Self {
-            meta: self.meta.clone(),
+            meta: RecordMeta { ttl, ..self.meta.clone() },
             call: self.call,
             state: State::Done(answer),
             foreign: self.foreign.once_done(),
-            ttl_remaining: Some(self.meta.ttl),
+            ttl_remaining: Some(ttl),
         }
     }
 }
 
 impl Attempt {
     fn first(write: &Write, token: Token) -> Self {
+        let Policy { ttl, hold_ttl, .. } = *write.policy();
         Self {
             phase: Phase::Running,
             token,
             is_resend: false,
+            done_ttl: (ttl != hold_ttl).then_some(ttl),
             lookup_digest: write.lookup_digest(),
             reference: write.reference.clone(),
             checkpoint: None,

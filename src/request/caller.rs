@@ -5,9 +5,10 @@ use http::{
     header::{AUTHORIZATION, COOKIE, HOST},
 };
 
+use super::values::cookies;
 use crate::{
     base::{
-        digest::{CallerId, Hasher},
+        digest::{CallerId, Hasher, ShortDigest},
         headers,
     },
     policy::{CallerPolicy, NamedBy, Policy},
@@ -18,13 +19,25 @@ pub struct Caller {
     pub id: CallerId,
     /// Whether the request had none of the credentials that its route knows.
     pub is_anonymous: bool,
+    /// For an anonymous caller, the connection on which it has signed in to the upstream.
+    pub connection: Option<ShortDigest>,
+    /// Of the header that `caller.extract` took the caller from, where nobody has verified it.
+    pub signature: Option<ShortDigest>,
+    /// Whether a retry will come with other credentials, and so look like another caller's write.
+    pub is_unstable: bool,
 }
 
 impl Caller {
     /// The caller that `issuer`, or without one the upstream, knows as `name`.
     pub fn named(issuer: &str, name: &str) -> Self {
         let digest = Hasher::new("named").field(issuer).field(name).finish();
-        Self { id: CallerId(digest.short()), is_anonymous: false }
+        Self {
+            id: CallerId(digest.short()),
+            is_anonymous: false,
+            connection: None,
+            signature: None,
+            is_unstable: false,
+        }
     }
 
     /// Only credentials that are present count, so listing a new one changes no other caller.
@@ -36,9 +49,21 @@ impl Caller {
                 has_any = true;
             }
         };
+        let (mut signature, mut is_unstable) = (None, false);
         for header in &policy.headers {
+            let extract = policy.extract.as_ref().filter(|extract| extract.header.0 == header.0);
             for value in request.get_all(&header.0) {
-                add("header", header.0.as_str(), value.as_bytes());
+                let part =
+                    extract.and_then(|it| it.pattern.find(str::from_utf8(value.as_bytes()).ok()?));
+                let Some(part) = part else {
+                    is_unstable |= is_signed(value.as_bytes());
+                    add("header", header.0.as_str(), value.as_bytes());
+                    continue;
+                };
+                add("extracted", header.0.as_str(), part.as_bytes());
+                if extract.is_some_and(|extract| !extract.verified) {
+                    signature.get_or_insert_with(|| Hasher::new("signature")).field(value);
+                }
             }
         }
         for wanted in &policy.cookies {
@@ -47,17 +72,31 @@ impl Caller {
             }
         }
         let has_one_caller = policy.headers.is_empty() && policy.cookies.is_empty();
-        Self { id: CallerId(hasher.finish().short()), is_anonymous: !has_any && !has_one_caller }
+        Self {
+            id: CallerId(hasher.finish().short()),
+            is_anonymous: !has_any && !has_one_caller,
+            connection: None,
+            signature: signature.map(|mut hasher| ShortDigest(hasher.finish().short())),
+            is_unstable,
+        }
+    }
+
+    /// On a connection that has signed in with NTLM or Negotiate, no credentials still mean someone.
+    pub fn on_connection(mut self, signed_in: Option<ShortDigest>) -> Self {
+        self.connection = signed_in.filter(|_| self.is_anonymous);
+        self.is_unstable |= self.connection.is_some();
+        self
     }
 }
 
-fn cookies(request: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8])> {
-    let lines = request.get_all(COOKIE).into_iter();
-    let pairs = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
-    pairs.filter_map(|pair| {
-        let (name, value) = pair.split_at(memchr::memchr(b'=', pair)?);
-        Some((name.trim_ascii(), value[1..].trim_ascii()))
-    })
+/// Whether credentials are of a kind that changes with each request.
+fn is_signed(credentials: &[u8]) -> bool {
+    let has = |text: &[u8]| memchr::memmem::find(credentials, text).is_some();
+    let is = |scheme| headers::has_scheme(credentials, scheme);
+    // Some APIs write `OAuth TOKEN` for a plain bearer token.
+    ["Digest", "Hawk", "AWS4-HMAC-SHA256", "AWS4-ECDSA-P256-SHA256"].into_iter().any(is)
+        || (is("OAuth") && has(b"oauth_signature"))
+        || headers::signs_in_a_connection(credentials)
 }
 
 /// The headers of a request that a lookup on its behalf carries.

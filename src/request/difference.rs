@@ -5,8 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::value::RawValue;
 
 use super::{
-    Format, ReadError, Route, Scope, form, head::HeadDigest, json, multipart, read_body,
-    reading::Syntax, rules::Position,
+    Format, ReadError, Route,
+    fingerprint::Scope,
+    form,
+    head::HeadDigest,
+    json,
+    media_type::Syntax,
+    mime::{LineEnds, PartReader},
+    multipart, read_body,
+    rules::Position,
 };
 use crate::{base::text::fold_if, policy::BodyComparison};
 
@@ -14,20 +21,24 @@ use crate::{base::text::fold_if, policy::BodyComparison};
 pub fn differences(route: &Route, bodies: [(&Format, &[u8]); 2]) -> Result<Vec<String>, ReadError> {
     let limit = route.policy.max_body.0;
     let [first, second] = bodies.map(|(format, body)| read_body(route, format, &body, limit));
-    if first?.digest == second?.digest {
+    if first?.current.digest == second?.current.digest
+        || route.policy.compare.body == BodyComparison::Ignore
+    {
         return Ok(Vec::new());
     }
     let (root, mut lines) = (route.rules.root(), Vec::new());
     if route.policy.compare.body == BodyComparison::Canonical {
         let as_json = |(format, body): (&Format, &[u8])| {
-            matches!(format.syntax, Syntax::Json).then_some(())?;
+            matches!(format.syntax(&route.policy), Syntax::Json).then_some(())?;
+            let body = &*format.charset.map_or(Some(body.into()), |it| it.decode(body))?;
             json::parse(body, root)?.digest?;
             let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
             serde_json::from_slice::<Box<RawValue>>(body).ok()
         };
         if let [Some(a), Some(b)] = bodies.map(as_json) {
             compare_json("", root, [Some(&a), Some(&b)], &mut lines);
-        } else if let [Some(a), Some(b)] = bodies.map(|(format, body)| fields(format, body, root)) {
+        } else if let [Some(a), Some(b)] = bodies.map(|(format, body)| fields(route, format, body))
+        {
             let names: BTreeSet<_> = a.keys().chain(b.keys()).collect();
             let differing = names.into_iter().filter(|&n| a.get(n) != b.get(n));
             lines.extend(differing.map(|name| {
@@ -38,6 +49,9 @@ pub fn differences(route: &Route, bodies: [(&Format, &[u8]); 2]) -> Result<Vec<S
                 };
                 format!("{}: {how}", String::from_utf8_lossy(name).escape_debug())
             }));
+            if lines.is_empty() {
+                lines.push("the names with [] in them come in another order".into());
+            }
         }
     }
     if lines.is_empty() {
@@ -59,7 +73,8 @@ pub fn share_a_keyless_record(route: &Route, bodies: [(&Format, &[u8]); 2]) -> b
         let body = read_body(route, format, &body, route.policy.max_body.0).ok()?;
         Some(
             HeadDigest::new(route, &head, &Scope::default())
-                .with_fields(route.policy.dedupe_by.as_ref()?, &body),
+                .keyless(route.policy.dedupe_by.as_ref()?, &body)
+                .current,
         )
     });
     first.is_some() && first == second
@@ -67,14 +82,17 @@ pub fn share_a_keyless_record(route: &Route, bodies: [(&Format, &[u8]); 2]) -> b
 
 /// The values of a form or an upload by name.
 fn fields(
+    route: &Route,
     format: &Format,
     mut body: &[u8],
-    root: Position<'_>,
 ) -> Option<BTreeMap<Vec<u8>, Vec<Vec<u8>>>> {
-    let (mut entries, _) = match &format.syntax {
-        Syntax::Form => form::entries(body, root),
-        Syntax::Multipart { boundary } => multipart::entries(&mut body, boundary, root)?,
-        Syntax::Json | Syntax::Opaque => return None,
+    let root = route.rules.root();
+    let (mut entries, _) = match format.syntax(&route.policy) {
+        Syntax::Form => form::entries(body, root, format.charset)?,
+        Syntax::Upload { boundary } => {
+            multipart::entries(PartReader::new(&mut body, boundary, LineEnds::CrlfOrLf)?, root)?
+        }
+        Syntax::Json | Syntax::Parts { .. } | Syntax::Opaque => return None,
     };
     let mut fields = BTreeMap::<_, Vec<_>>::new();
     for (name, value) in entries.sorted() {

@@ -7,9 +7,15 @@ use http::{
     uri::PathAndQuery,
 };
 
-use super::ParsedBody;
+use super::{
+    ParsedBody,
+    values::{cookies, overrides, site},
+};
 use crate::{
-    base::digest::{Digest, Hasher, ShortDigest},
+    base::{
+        digest::{Digest, Hasher, ShortDigest},
+        text::fits_wildcard,
+    },
     policy::ComparePolicy,
 };
 
@@ -20,6 +26,22 @@ pub struct Scheme(pub u8);
 
 impl Scheme {
     pub const FIRST: Self = Self(1);
+    /// Adds `;parameters`, method overrides, the order of `[]` names, charsets, more kinds of
+    /// multipart body, the host name and the signed-in connection.
+    pub const CURRENT: Self = Self(2);
+}
+
+/// A value under each scheme that records may have been written with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ByScheme<T> {
+    pub first: T,
+    pub current: T,
+}
+
+impl<T: Copy> ByScheme<T> {
+    pub fn both(value: T) -> Self {
+        Self { first: value, current: value }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,12 +53,34 @@ pub struct Fingerprint {
     pub raw: Option<ShortDigest>,
     /// What `raw` covers besides the target and the body.
     pub scope: Scope,
+    /// Where `compare.host` is not set.
+    pub site: Option<Site>,
+    /// See [`super::Caller`].
+    pub connection: Option<ShortDigest>,
+    pub signature: Option<ShortDigest>,
 }
+
+/// Stands for a host name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Site(pub [u8; 8]);
 
 impl Fingerprint {
     /// All that format 1 keeps.
     pub fn of_format_1(digest: Digest) -> Self {
-        Self { scheme: Scheme::FIRST, digest, raw: None, scope: Scope::default() }
+        let (scheme, scope) = (Scheme::FIRST, Scope::default());
+        Self { scheme, digest, raw: None, scope, site: None, connection: None, signature: None }
+    }
+}
+
+impl Site {
+    pub fn of(request: &HeaderMap) -> Self {
+        let digest = Digest::of(&site(request));
+        Self(std::array::from_fn(|index| digest.0[index]))
+    }
+
+    /// Whether both are known, and differ.
+    pub fn differ(a: Option<Self>, b: Option<Self>) -> bool {
+        a.zip(b).is_some_and(|(a, b)| a != b)
     }
 }
 
@@ -44,23 +88,70 @@ impl Fingerprint {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
     pub headers: Vec<HeaderName>,
+    /// Left out of `Cookie`, if that is among them.
+    pub ignored_cookies: Vec<String>,
 }
 
 impl Scope {
     /// Nothing but its cookies tells one anonymous caller from the next.
     pub fn new(compare: &ComparePolicy, is_anonymous: bool) -> Self {
         let listed = compare.headers.iter().map(|name| name.0.clone());
-        Self { headers: listed.chain(is_anonymous.then_some(COOKIE)).collect() }
+        Self {
+            headers: listed.chain(is_anonymous.then_some(COOKIE)).collect(),
+            ignored_cookies: if is_anonymous { compare.ignore_cookies.clone() } else { Vec::new() },
+        }
     }
 
     pub fn hash(&self, request: &HeaderMap, hasher: &mut Hasher) {
         for name in &self.headers {
+            if name == COOKIE && !self.ignored_cookies.is_empty() {
+                self.hash_cookies(request, hasher);
+                continue;
+            }
             for value in request.get_all(name) {
                 hasher.field(name).field(value);
             }
         }
         // No header has an empty name, so this ends them.
         hasher.field("");
+    }
+
+    /// As the header that a client with only the compared cookies would send.
+    fn hash_cookies(&self, request: &HeaderMap, hasher: &mut Hasher) {
+        let is_ignored = |name| self.ignored_cookies.iter().any(|it| fits_wildcard(it, name));
+        let kept = cookies(request).filter(|(name, _)| !is_ignored(name));
+        let kept: Vec<_> = kept.map(|(name, value)| [name, b"=", value].concat()).collect();
+        if !kept.is_empty() {
+            hasher.field(COOKIE).field(kept.join(&b"; "[..]));
+        }
+    }
+}
+
+/// Who may see the answer to a write, beyond its being the same caller.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Audience {
+    /// Of the compared headers, the connection and the signature. `None` where none of them counts.
+    pub digest: Option<ShortDigest>,
+    /// Only for a keyless write.
+    pub site: Option<Site>,
+}
+
+impl Audience {
+    pub fn new(fingerprint: &Fingerprint, request: &HeaderMap, is_keyed: bool) -> Self {
+        let Fingerprint { scope, connection, signature, site, .. } = fingerprint;
+        let digest = (!scope.headers.is_empty() || signature.is_some()).then(|| {
+            let mut hasher = Hasher::new("audience");
+            scope.hash(request, &mut hasher);
+            for part in [connection, signature] {
+                hasher.field(part.as_ref().map_or(&[][..], |it| &it.0));
+            }
+            ShortDigest(hasher.finish().short())
+        });
+        Self { digest, site: site.filter(|_| !is_keyed) }
+    }
+
+    pub fn includes(self, other: Self) -> bool {
+        self.digest == other.digest && !Site::differ(self.site, other.site)
     }
 }
 
@@ -76,7 +167,10 @@ impl RawRequest {
         for name in [CONTENT_TYPE, CONTENT_ENCODING] {
             hasher.field(head.headers.get(name).map_or(&[][..], HeaderValue::as_bytes));
         }
-        Self(hasher.stream(&body.raw.0).finish())
+        for (name, value) in overrides(&head.headers) {
+            hasher.field(name).field(value);
+        }
+        Self(hasher.field("").stream(&body.raw.0).finish())
     }
 
     pub fn within(self, scope: &Scope, request: &HeaderMap) -> ShortDigest {

@@ -6,6 +6,8 @@ use percent_encoding::percent_decode;
 
 use super::{
     fields::{Fields, Value},
+    fingerprint::ByScheme,
+    media_type::Charset,
     reading::Canonical,
     rules::Position,
 };
@@ -38,46 +40,71 @@ impl Entries {
         (self.spans.iter()).map(move |&[start, value, end]| (cut(start, value), cut(value, end)))
     }
 
-    pub fn digest(mut self, domain: &str) -> Digest {
+    pub fn is_empty(&self) -> bool {
+        self.spans.is_empty()
+    }
+
+    pub fn digest(mut self, domain: &str) -> ByScheme<Digest> {
+        // In `rows[][sku]=a&rows[][wrap]=yes&rows[][sku]=b`, the order says which row is wrapped.
+        let (mut order, lists) = (None, memchr::memmem::Finder::new("[]"));
+        for &[start, value, _] in &self.spans {
+            let name = &self.bytes[start as usize..value as usize];
+            if lists.find(name).is_some() {
+                order.get_or_insert_with(|| Hasher::new("order")).field(name);
+            }
+        }
         let mut hasher = Hasher::new(domain);
         for (name, value) in self.sorted() {
             hasher.field(name).field(value);
         }
-        hasher.finish()
+        let first = hasher.finish();
+        let current = order.map_or(first, |mut order| order.field(first.0).finish());
+        ByScheme { first, current }
     }
 }
 
-pub fn parse(body: &[u8], root: Position<'_>) -> Canonical {
-    let (entries, fields) = entries(body, root);
-    let digest = Some(entries.digest("form"));
-    Canonical { digest, fields }
+/// `None` if a name or a value is not text in `charset`.
+pub fn parse(body: &[u8], root: Position<'_>, charset: Option<Charset>) -> Option<Canonical> {
+    let (entries, fields) = entries(body, root, charset)?;
+    Some(Canonical { digest: Some(entries.digest("form")), fields })
 }
 
-pub fn entries(body: &[u8], root: Position<'_>) -> (Entries, Fields) {
+pub fn entries(
+    body: &[u8],
+    root: Position<'_>,
+    charset: Option<Charset>,
+) -> Option<(Entries, Fields)> {
     let (mut entries, mut fields) = (Entries::default(), Fields::default());
-    for (name, value) in pairs(body) {
+    for (mut name, mut value) in pairs(body) {
+        if let Some(charset) = charset {
+            name = charset.decode(&name)?.into_owned().into();
+            value = charset.decode(&value)?.into_owned().into();
+        }
         let (position, name) = root.form_field(&name);
         position.read(&mut fields, || Value::scalar(&value, position.fold_values));
         if !position.is_ignored() {
             entries.push(&name, &fold_if(position.fold_values, &value));
         }
     }
-    (entries, fields)
+    Some((entries, fields))
 }
 
 /// `None` if no parameter is compared.
-pub fn query(query: &str, ignored: &[String]) -> Option<Digest> {
+pub fn query(query: &str, ignored: &[String]) -> Option<ByScheme<Digest>> {
     let mut entries = Entries::default();
-    for (name, value) in pairs(query.as_bytes()) {
-        if !(ignored.iter()).any(|ignored| ignored == "*" || ignored.as_bytes() == &*name) {
-            entries.push(&name, &value);
-        }
+    for (name, value) in pairs(query.as_bytes()).filter(|(name, _)| !is_ignored(name, ignored)) {
+        entries.push(&name, &value);
     }
-    (!entries.spans.is_empty()).then(|| entries.digest("query"))
+    (!entries.is_empty()).then(|| entries.digest("query"))
+}
+
+/// Whether `compare.ignore_query` covers a parameter.
+pub fn is_ignored(name: &[u8], ignored: &[String]) -> bool {
+    ignored.iter().any(|ignored| ignored == "*" || ignored.as_bytes() == name)
 }
 
 /// Decodes to bytes. Decoding to text would make `%FE` and `%FF` one replacement character.
-fn pairs(text: &[u8]) -> impl Iterator<Item = (Cow<'_, [u8]>, Cow<'_, [u8]>)> {
+pub fn pairs(text: &[u8]) -> impl Iterator<Item = (Cow<'_, [u8]>, Cow<'_, [u8]>)> {
     let pairs = text.split(|&byte| byte == b'&');
     pairs.filter(|pair| !pair.is_empty()).map(|pair| {
         let (name, value) = pair.split_at(memchr::memchr(b'=', pair).unwrap_or(pair.len()));

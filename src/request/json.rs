@@ -14,6 +14,7 @@ use wide::u8x16;
 
 use super::{
     fields::{Fields, Value},
+    fingerprint::ByScheme,
     reading::Canonical,
     rules::Position,
 };
@@ -46,7 +47,8 @@ pub fn parse(body: &[u8], position: Position<'_>) -> Option<Canonical> {
     };
     parser.value(position, 0)?;
     parser.peek().is_none().then(|| Canonical {
-        digest: (!parser.ambiguous).then(|| Hasher::new("json").stream(&parser.out).finish()),
+        digest: (!parser.ambiguous)
+            .then(|| ByScheme::both(Hasher::new("json").stream(&parser.out).finish())),
         fields: parser.fields,
     })
 }

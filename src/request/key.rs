@@ -4,8 +4,11 @@ use std::borrow::Cow;
 
 use http::HeaderMap;
 
-use super::fields::Fields;
-use crate::{base::digest::Digest, policy::KeyPolicy};
+use super::{ParsedBody, fields::Fields};
+use crate::{
+    base::digest::Digest,
+    policy::{Edition, KeyPolicy, Policy},
+};
 
 /// Has neither `Debug` nor `Display`, so that it cannot end up in a log.
 #[derive(Clone, PartialEq, Eq)]
@@ -34,7 +37,20 @@ impl Key {
         }
     }
 
-    pub fn from_fields(fields: &Fields, policy: &KeyPolicy) -> Result<Option<Self>, InvalidKey> {
+    /// The key in `key.field`.
+    pub fn from_body(body: &ParsedBody, policy: &Policy) -> Result<Option<Self>, InvalidKey> {
+        // The first scheme has addressed this write by its fields, and the address must not move.
+        let stays_keyless = policy.dedupe_by.is_some()
+            && !policy.key.required
+            && policy.compare.edition == Edition::First;
+        match Self::from_fields(&body.first().fields, &policy.key) {
+            Ok(Some(key)) => Ok(Some(key)),
+            Ok(None) if stays_keyless => Ok(None),
+            _ => Self::from_fields(&body.current.fields, &policy.key),
+        }
+    }
+
+    fn from_fields(fields: &Fields, policy: &KeyPolicy) -> Result<Option<Self>, InvalidKey> {
         let Some(value) = policy.field.as_ref().and_then(|path| fields.get(path)) else {
             return Ok(None);
         };

@@ -9,23 +9,29 @@ mod difference;
 mod fields;
 mod fingerprint;
 mod form;
+mod gaps;
 mod head;
 mod json;
 mod key;
+mod media_type;
+mod mime;
 mod multipart;
 mod reading;
 mod router;
 mod rules;
 #[cfg(test)]
 mod tests;
+mod values;
 mod write;
 
 pub use self::{
     caller::{Caller, lookup_headers},
     difference::{differences, share_a_keyless_record},
-    fingerprint::{Comparison, Fingerprint, Scheme, Scope},
+    fingerprint::{Audience, Comparison, Fingerprint, Scheme, Site},
+    gaps::lacks_fields,
     key::{InvalidKey, Key},
-    reading::{Format, ParsedBody, ReadError, read_body},
-    router::{Route, Routes},
-    write::{ReferenceLink, Write},
+    media_type::Format,
+    reading::{ParsedBody, ReadError, Reading, read_body},
+    router::{Matched, Route, Routes},
+    write::{Question, ReferenceLink, Write},
 };

@@ -1,42 +1,37 @@
-//! Reads `multipart/form-data` (RFC 7578) as it streams by.
+//! Reads `multipart/form-data` (RFC 7578), and the kinds whose parts have an order.
 //!
 //! Whatever two parsers could read differently counts as malformed, and so is compared as bytes.
 
-use std::io::{BufRead, Read};
-
-use memchr::memmem::Finder;
 use percent_encoding::percent_decode;
 
 use super::{
     fields::{Fields, Value},
     form::Entries,
+    media_type::{Syntax, pick},
+    mime::{LineEnds, PartReader},
     reading::Canonical,
     rules::Position,
 };
-use crate::base::{digest::Hasher, headers::split_parameters, text::fold_if};
+use crate::base::{
+    digest::{Digest, Hasher},
+    headers::split_parameters,
+    text::fold_if,
+};
 
-const MAX_PART_HEAD: u64 = 16 << 10;
+/// OData's batches have two levels. Parts below this many are compared as bytes.
+const MAX_NESTING: usize = 3;
 
 /// `None` if the body is malformed or cannot be read.
-pub fn parse(input: &mut dyn BufRead, boundary: &[u8], root: Position<'_>) -> Option<Canonical> {
-    let (entries, fields) = entries(input, boundary, root)?;
-    let digest = Some(entries.digest("multipart"));
-    Some(Canonical { digest, fields })
+pub fn upload(reader: PartReader<'_>, root: Position<'_>) -> Option<Canonical> {
+    let (entries, fields) = entries(reader, root)?;
+    Some(Canonical { digest: Some(entries.digest("multipart")), fields })
 }
 
-/// The digest of each part, under its name.
-pub fn entries(
-    input: &mut dyn BufRead,
-    boundary: &[u8],
-    root: Position<'_>,
-) -> Option<(Entries, Fields)> {
-    let delimiter = [b"\r\n--", boundary].concat();
-    let mut reader = Reader { input, delimiter: Finder::new(&delimiter), line: Vec::new() };
+/// The digest of each part of an upload, under its name.
+pub fn entries(mut reader: PartReader<'_>, root: Position<'_>) -> Option<(Entries, Fields)> {
     let (mut entries, mut fields) = (Entries::default(), Fields::default());
-    // The first delimiter needs no line break before it.
-    reader.until_delimiter(2, |_| {})?;
     while reader.has_part()? {
-        let head = reader.head()?;
+        let head = Head::read(&mut reader)?;
         let (position, name) = root.form_field(&head.name);
         let mut hasher = Hasher::new("part");
         hasher.count(head.file_name.iter().count());
@@ -44,32 +39,73 @@ pub fn entries(
         hasher.field(head.media_type).field(head.encoding);
         if position.is_read() || position.fold_values {
             let mut content = Vec::new();
-            reader.until_delimiter(0, |bytes| content.extend_from_slice(bytes))?;
+            reader.content(|bytes| content.extend_from_slice(bytes))?;
             position.read(&mut fields, || Value::scalar(&content, position.fold_values));
             hasher.stream(&fold_if(position.fold_values, &content));
         } else {
-            reader.until_delimiter(0, |bytes| _ = hasher.stream(bytes))?;
+            reader.content(|bytes| _ = hasher.stream(bytes))?;
         }
         if !position.is_ignored() {
             entries.push(&name, &hasher.finish().0);
         }
     }
-    let has_parts_after_the_end = reader.until_delimiter(2, |_| {}).is_some();
-    (!has_parts_after_the_end).then_some((entries, fields))
+    Some((entries, fields))
 }
 
-/// The `boundary` among the parameters of a `Content-Type`.
-pub fn boundary(parameters: &[u8]) -> Option<Vec<u8>> {
-    let [boundary] = pick(parameters, [b"boundary"])?;
-    boundary.filter(|boundary| !boundary.is_empty() && !boundary.contains(&b'\r'))
+/// The digest of each part's headers and content in order, whatever the boundaries.
+pub fn in_order(mut reader: PartReader<'_>, start: &[u8], depth: usize) -> Option<Digest> {
+    let mut hasher = Hasher::new("parts");
+    hasher.field(start);
+    while reader.has_part()? {
+        let (mut head, mut nested) = (Entries::default(), None);
+        for (name, value) in header_fields(&mut reader)? {
+            match (&name[..], Syntax::of(&value)) {
+                (b"content-length", _) => {}
+                (b"content-type", Syntax::Parts { boundary, start }) if depth < MAX_NESTING => {
+                    head.push(&name, &split_parameters(&value).0.to_ascii_lowercase());
+                    nested.replace((boundary, start)).is_none().then_some(())?;
+                }
+                (b"content-type", _) => {
+                    let (media_type, parameters) = split_parameters(&value);
+                    head.push(&name, &[&media_type.to_ascii_lowercase(), parameters].concat());
+                }
+                _ => head.push(&name, &value),
+            }
+        }
+        let content = match nested {
+            Some((boundary, start)) => {
+                let mut content = Vec::new();
+                reader.content(|bytes| content.extend_from_slice(bytes))?;
+                let input = &mut &content[..];
+                in_order(PartReader::new(input, &boundary, LineEnds::CrlfOrLf)?, &start, depth + 1)?
+            }
+            None => {
+                let mut content = Hasher::new("content");
+                reader.content(|bytes| _ = content.stream(bytes))?;
+                content.finish()
+            }
+        };
+        hasher.field(head.digest("head").first.0).field(content.0);
+    }
+    Some(hasher.finish())
 }
 
-struct Reader<'a> {
-    input: &'a mut dyn BufRead,
-    delimiter: Finder<'a>,
-    line: Vec<u8>,
+/// Names in small letters. Mail libraries fold long values over several lines.
+fn header_fields(reader: &mut PartReader<'_>) -> Option<Vec<(Vec<u8>, Vec<u8>)>> {
+    let mut fields: Vec<(Vec<u8>, Vec<u8>)> = Vec::new();
+    reader.head(|line| {
+        if line.first()?.is_ascii_whitespace() {
+            fields.last_mut()?.1.extend([b" ", line.trim_ascii()].concat());
+        } else {
+            let (name, value) = line.split_at(memchr::memchr(b':', line)?);
+            fields.push((name.to_ascii_lowercase(), value[1..].trim_ascii().into()));
+        }
+        Some(())
+    })?;
+    Some(fields)
 }
 
+/// Of one part of an upload.
 struct Head {
     name: Vec<u8>,
     file_name: Option<Vec<u8>>,
@@ -78,54 +114,10 @@ struct Head {
     encoding: Vec<u8>,
 }
 
-impl Reader<'_> {
-    /// Hands over what comes before the next delimiter, `matched` bytes of which have been seen.
-    fn until_delimiter(&mut self, mut matched: usize, mut sink: impl FnMut(&[u8])) -> Option<()> {
-        let delimiter = self.delimiter.needle();
-        while matched < delimiter.len() {
-            let chunk = self.input.fill_buf().ok().filter(|c| !c.is_empty())?;
-            let expected = &delimiter[matched..];
-            let mut used = expected.len().min(chunk.len());
-            if matched > 0 && chunk[..used] == expected[..used] {
-                matched += used;
-            } else {
-                // Only a delimiter's first byte is a CR, so none can start within a failed match.
-                sink(&delimiter[..matched]);
-                let start = self.delimiter.find(chunk).unwrap_or_else(|| {
-                    let tail = chunk.len().saturating_sub(delimiter.len());
-                    let last_cr = memchr::memrchr(b'\r', &chunk[tail..]).map(|at| tail + at);
-                    let partial = last_cr.filter(|&at| delimiter.starts_with(&chunk[at..]));
-                    partial.unwrap_or(chunk.len())
-                });
-                sink(&chunk[..start]);
-                matched = delimiter.len().min(chunk.len() - start);
-                used = start + matched;
-            }
-            self.input.consume(used);
-        }
-        Some(())
-    }
-
-    /// Reads the rest of a delimiter's line, which says whether a part follows.
-    fn has_part(&mut self) -> Option<bool> {
-        let line = self.read_line(MAX_PART_HEAD)?;
-        match line.trim_ascii_end() {
-            b"--" => Some(false),
-            b"" if line.ends_with(b"\r\n") => Some(true),
-            _ => None,
-        }
-    }
-
-    fn head(&mut self) -> Option<Head> {
+impl Head {
+    fn read(reader: &mut PartReader<'_>) -> Option<Self> {
         let (mut disposition, mut media_type, mut encoding) = (None, None, None);
-        let mut room = MAX_PART_HEAD;
-        loop {
-            let line = self.read_line(room)?;
-            room -= line.len() as u64;
-            let line = line.strip_suffix(b"\r\n")?;
-            if line.is_empty() {
-                break;
-            }
+        reader.head(|line| {
             let (name, value) = line.split_at(memchr::memchr(b':', line)?);
             let (value, parameters) = split_parameters(&value[1..]);
             let is_clear = if name.eq_ignore_ascii_case(b"content-disposition") {
@@ -139,10 +131,10 @@ impl Reader<'_> {
                 // A line that starts with a space continues the one before, for some parsers.
                 name.iter().all(u8::is_ascii_graphic)
             };
-            is_clear.then_some(())?;
-        }
+            is_clear.then_some(())
+        })?;
         let [name, file_name, extended] = disposition?;
-        Some(Head {
+        Some(Self {
             name: unescape(name?),
             file_name: match extended {
                 Some(extended) => Some(decode_extended(&extended)?),
@@ -153,56 +145,6 @@ impl Reader<'_> {
             encoding: (encoding.filter(|name| !matches!(&name[..], b"7bit" | b"8bit" | b"binary")))
                 .unwrap_or_default(),
         })
-    }
-
-    fn read_line(&mut self, limit: u64) -> Option<&[u8]> {
-        self.line.clear();
-        let mut input = self.input.take(limit);
-        input.read_until(b'\n', &mut self.line).ok()?;
-        (input.limit() > 0).then_some(&self.line)
-    }
-}
-
-/// The values of `names` in `; a=1; b="2"`. `None` if that is malformed or repeats one of them.
-fn pick<const N: usize>(mut text: &[u8], names: [&[u8]; N]) -> Option<[Option<Vec<u8>>; N]> {
-    let mut values = [const { None }; N];
-    while !text.is_empty() {
-        text = text.strip_prefix(b";")?.trim_ascii_start();
-        if text.is_empty() || text.starts_with(b";") {
-            continue;
-        }
-        let (name, rest) = text.split_at(memchr::memchr(b'=', text)?);
-        let (value, rest) = match rest[1..].trim_ascii_start() {
-            [b'"', quoted @ ..] => unquote(quoted)?,
-            bare => {
-                let (value, rest) = split_parameters(bare);
-                (value.to_vec(), rest)
-            }
-        };
-        text = rest.trim_ascii_start();
-        let is_name = |wanted: &&[u8]| wanted.eq_ignore_ascii_case(name.trim_ascii());
-        if let Some(index) = names.iter().position(is_name)
-            && values[index].replace(value).is_some()
-        {
-            return None;
-        }
-    }
-    Some(values)
-}
-
-/// Reads up to the closing quote. Browsers leave the backslashes of a Windows path bare, so
-/// one escapes only a quote or another backslash.
-fn unquote(mut text: &[u8]) -> Option<(Vec<u8>, &[u8])> {
-    let mut value = Vec::new();
-    loop {
-        text = match text {
-            [] => return None,
-            [b'"', rest @ ..] => return Some((value, rest)),
-            [b'\\', byte @ (b'"' | b'\\'), rest @ ..] | [byte, rest @ ..] => {
-                value.push(*byte);
-                rest
-            }
-        };
     }
 }
 

@@ -1,47 +1,62 @@
 //! Reads a request's body as its media type says, for its digest and its fields.
 
-use std::io::{
-    BufRead, BufReader, Read, {self},
+use std::io::{self, BufRead, BufReader, Read};
+
+use super::{
+    Format, Route,
+    fields::{Fields, Value},
+    fingerprint::ByScheme,
+    form, json,
+    media_type::Syntax,
+    mime::{LineEnds, PartReader},
+    multipart,
 };
-
-use http::{HeaderMap, header::CONTENT_TYPE};
-
-use super::{Route, fields::Fields, form, json, multipart};
 use crate::{
     base::{
         body::{Source, coding::Coding},
         digest::{Digest, Hasher},
-        headers::split_parameters,
     },
-    policy::BodyComparison,
+    policy::{BodyComparison, FieldPath},
 };
 
-/// What a request's headers say its body is.
-#[derive(Clone, Debug)]
-pub struct Format {
-    pub(super) syntax: Syntax,
-    coding: Coding,
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Syntax {
-    Json,
-    Form,
-    Multipart { boundary: Vec<u8> },
-    Opaque,
-}
-
-/// What was learned from a body.
-#[derive(Debug)]
 pub struct ParsedBody {
-    pub digest: Digest,
     /// Of its bytes as they were sent.
-    pub raw: Digest,
+    pub(super) raw: Digest,
+    pub current: Reading,
+    /// `None` where the first scheme reads it as the current one does.
+    pub(super) first: Option<Reading>,
+    /// Whether it was read as a form, but is JSON by the look of it.
+    pub(super) is_mislabelled: bool,
+}
+
+/// What one scheme makes of a body.
+#[derive(Clone, Debug)]
+pub struct Reading {
+    pub digest: Digest,
     pub fields: Fields,
     /// Whether it is empty, or well-formed JSON, multipart or form data.
     pub well_formed: bool,
+    /// The same, but not for the kinds of multipart body whose parts have no names.
+    pub has_fields: bool,
     /// Whether it repeats a member name or nests too deeply.
     pub is_ambiguous: bool,
+}
+
+impl ParsedBody {
+    pub fn first(&self) -> &Reading {
+        self.first.as_ref().unwrap_or(&self.current)
+    }
+
+    /// A field's value. Where the first scheme finds one it stands, since addresses are made of it.
+    pub fn field(&self, path: &FieldPath) -> Option<&Value> {
+        self.first().fields.get(path).or_else(|| self.current.fields.get(path))
+    }
+
+    pub fn text(&self, path: &FieldPath) -> Option<&str> {
+        [self.first(), &self.current]
+            .into_iter()
+            .find_map(|it| it.fields.get(path)?.text.as_deref())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -53,39 +68,11 @@ pub enum ReadError {
 }
 
 /// A well-formed body.
+#[derive(Clone)]
 pub(super) struct Canonical {
     /// `None` if its meaning is ambiguous.
-    pub digest: Option<Digest>,
+    pub digest: Option<ByScheme<Digest>>,
     pub fields: Fields,
-}
-
-impl Format {
-    pub fn of(headers: &HeaderMap) -> Self {
-        let value = headers.get(CONTENT_TYPE).map(|value| value.as_bytes());
-        let (name, parameters) = split_parameters(value.unwrap_or_default());
-        let is = |expected: &[u8]| name.eq_ignore_ascii_case(expected);
-        let suffix = name.last_chunk::<5>();
-        let syntax = if is(b"application/json")
-            || suffix.is_some_and(|suffix| suffix.eq_ignore_ascii_case(b"+json"))
-        {
-            Syntax::Json
-        } else if is(b"application/x-www-form-urlencoded") {
-            Syntax::Form
-        } else if is(b"multipart/form-data")
-            && let Some(boundary) = multipart::boundary(parameters)
-        {
-            Syntax::Multipart { boundary }
-        } else {
-            Syntax::Opaque
-        };
-        let coding = Coding::of(headers);
-        Self { syntax, coding }
-    }
-
-    /// Whether the body may grow when it is read.
-    pub fn is_compressed(&self) -> bool {
-        matches!(self.coding, Coding::Gzip | Coding::Deflate)
-    }
 }
 
 /// Reads a body that decodes to at most `limit` bytes.
@@ -96,31 +83,72 @@ pub fn read_body(
     limit: u64,
 ) -> Result<ParsedBody, ReadError> {
     let input = Input { source, coding: format.coding, limit };
-    let root = route.rules.root();
-    let parsed = match &format.syntax {
-        _ if source.size() == 0 => None,
-        Syntax::Json => input.whole(|body| json::parse(body, root))?,
-        Syntax::Form => input.whole(|body| Some(form::parse(body, root)))?,
-        Syntax::Multipart { boundary } => {
-            input.stream(|body| multipart::parse(body, boundary, root))?
-        }
-        Syntax::Opaque => None,
+    let syntax = if source.size() == 0 { &Syntax::Opaque } else { format.syntax(&route.policy) };
+    let (root, mut is_mislabelled) = (route.rules.root(), false);
+    let upload = |boundary, line_ends| {
+        input.stream(|body| multipart::upload(PartReader::new(body, boundary, line_ends)?, root))
     };
+    let first = match syntax {
+        Syntax::Json => input.whole(|body| json::parse(body, root))?,
+        Syntax::Form => input.whole(|body| {
+            is_mislabelled = matches!(body.trim_ascii(), [b'{', .., b'}'] | [b'[', .., b']']);
+            form::parse(body, root, None)
+        })?,
+        Syntax::Upload { boundary } => upload(boundary, LineEnds::Crlf)?,
+        Syntax::Parts { .. } | Syntax::Opaque => None,
+    };
+    let mut is_reread = true;
+    let reread = match (syntax, format.charset) {
+        (Syntax::Json, Some(charset)) => {
+            input.whole(|body| json::parse(&charset.decode(body)?, root))?
+        }
+        (Syntax::Form, Some(charset)) => {
+            input.whole(|body| form::parse(body, root, Some(charset)))?
+        }
+        (Syntax::Upload { boundary }, _) if first.is_none() => {
+            upload(boundary, LineEnds::CrlfOrLf)?
+        }
+        (Syntax::Parts { boundary, start }, _) => input.stream(|body| {
+            let digest = multipart::in_order(
+                PartReader::new(body, boundary, LineEnds::CrlfOrLf)?,
+                start,
+                1,
+            )?;
+            Some(Canonical { digest: Some(ByScheme::both(digest)), fields: Fields::default() })
+        })?,
+        _ => {
+            is_reread = false;
+            None
+        }
+    };
+
     let domain = if format.coding == Coding::Identity { "bytes" } else { "encoded bytes" };
     let raw = digest_bytes(domain, &mut source.open())?;
-    let by_meaning = route.policy.compare.body == BodyComparison::Canonical;
-    let digest = match parsed.as_ref().and_then(|parsed| parsed.digest) {
-        Some(digest) if by_meaning => digest,
-        _ if format.coding == Coding::Identity => raw,
-        _ => input.stream(|body| digest_bytes("bytes", body).ok())?.unwrap_or(raw),
+    let reading = |parsed: Option<Canonical>, scheme: fn(ByScheme<Digest>) -> Digest| {
+        let meaning = parsed.as_ref().and_then(|parsed| parsed.digest);
+        let well_formed = parsed.is_some() || source.size() == 0;
+        Ok::<_, ReadError>(Reading {
+            digest: match meaning {
+                Some(digest) if route.policy.compare.body != BodyComparison::Exact => {
+                    scheme(digest)
+                }
+                _ if format.coding == Coding::Identity => raw,
+                _ => input.stream(|body| digest_bytes("bytes", body).ok())?.unwrap_or(raw),
+            },
+            well_formed,
+            has_fields: well_formed && !matches!(syntax, Syntax::Parts { .. }),
+            is_ambiguous: parsed.is_some() && meaning.is_none(),
+            fields: parsed.map(|parsed| parsed.fields).unwrap_or_default(),
+        })
     };
-    Ok(ParsedBody {
-        digest,
-        raw,
-        well_formed: parsed.is_some() || source.size() == 0,
-        is_ambiguous: parsed.as_ref().is_some_and(|parsed| parsed.digest.is_none()),
-        fields: parsed.map(|parsed| parsed.fields).unwrap_or_default(),
-    })
+    let is_ordered =
+        first.as_ref().and_then(|it| it.digest).is_some_and(|it| it.first != it.current);
+    let (first, current) = match (is_reread, is_ordered) {
+        (true, _) => (Some(reading(first, |it| it.first)?), reread),
+        (false, true) => (Some(reading(first.clone(), |it| it.first)?), first),
+        (false, false) => (None, first),
+    };
+    Ok(ParsedBody { raw, current: reading(current, |it| it.current)?, first, is_mislabelled })
 }
 
 /// A body's decoded bytes. Each reader gives `Ok(None)` if they cannot be decoded.

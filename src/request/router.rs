@@ -1,13 +1,13 @@
 //! Finds the policy of a request.
 
-use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap, sync::Arc};
 
-use http::Method;
+use http::{HeaderMap, Method};
 
-use super::rules::Rules;
+use super::{gaps::UnseenFields, rules::Rules, values::overrides};
 use crate::{
-    base::text::fold_if,
-    policy::{Pattern, Policy, Segment, path, write_method},
+    base::{method, text::fold_if},
+    policy::{Frame, Mode, Pattern, Policy, Segment, path},
     telemetry::RouteCounters,
 };
 
@@ -19,6 +19,7 @@ pub struct Route {
     pub policy: Policy,
     pub rules: Rules,
     pub counters: RouteCounters,
+    pub unseen_fields: UnseenFields,
 }
 
 pub struct Routes {
@@ -32,11 +33,45 @@ pub struct Routes {
 struct Node {
     here: Option<Arc<Route>>,
     literals: BTreeMap<Vec<u8>, Node>,
+    /// With the most text first.
+    framed: Vec<(Frame, Node)>,
     parameter: Option<Box<Node>>,
     tail: Option<Arc<Route>>,
 }
 
+/// The route of a request that may be guarded.
+#[derive(Clone)]
+pub struct Matched {
+    pub route: Arc<Route>,
+    pub method: Method,
+    /// Where a method override chose `route`: the route of the POST itself, which spells its address.
+    pub overridden: Option<Arc<Route>>,
+    /// Whether the route's key.required and dedupe_by apply. They do not to a method that is guarded
+    /// only because it carries a key.
+    pub covers_keyless: bool,
+}
+
 impl Routes {
+    /// `None` for a request that no policy covers.
+    pub fn select(&self, method: Method, path: &str, request: &HeaderMap) -> Option<Matched> {
+        let own = self.listed(&method, path);
+        if own.is_none() && (method::is_safe(&method) || method == Method::CONNECT) {
+            return None;
+        }
+        let covers_keyless = own.is_some() || method::is_write(&method);
+        let own = own.unwrap_or(&self.default).clone();
+        // Whether the backend honours an override is not known, so one never ends a POST's guarding.
+        let wanted = (method == Method::POST).then(|| overrides(request).next()).flatten();
+        let wanted = wanted.and_then(|(_, value)| method::parse(value.to_str().ok()?.trim()));
+        let other = wanted.filter(|it| !method::is_safe(it)).and_then(|it| self.listed(&it, path));
+        Some(match other.filter(|route| route.policy.mode != Mode::Off) {
+            Some(other) => {
+                Matched { route: other.clone(), method, overridden: Some(own), covers_keyless }
+            }
+            None => Matched { route: own, method, overridden: None, covers_keyless },
+        })
+    }
+
     pub fn new(defaults: Policy) -> Self {
         Self { listed: Vec::new(), by_method: Vec::new(), default: Route::new(None, defaults) }
     }
@@ -57,18 +92,22 @@ impl Routes {
         Ok(())
     }
 
-    /// The most specific route: from the left, a literal beats a parameter, which beats a tail.
     pub fn find(&self, method: &Method, path: &str) -> &Arc<Route> {
+        self.listed(method, path).unwrap_or(&self.default)
+    }
+
+    /// The most specific route. From the left, a literal beats a parameter with text around it,
+    /// which beats a bare parameter, which beats a tail.
+    fn listed(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
         let tree = self.by_method.iter().find(|(known, _)| known == method);
-        let found = tree.and_then(|(_, root)| root.find(&path::segments(path)));
-        found.unwrap_or(&self.default)
+        tree.and_then(|(_, root)| root.find(&path::segments(path)))
     }
 
     /// The route here that takes the requests of a route from another set.
     pub fn covering(&self, route: &Route) -> &Arc<Route> {
         // No literal has braces, so a pattern's own text is a path that only parameters match.
         let request = route.label.split_once(' ');
-        let request = request.and_then(|(method, path)| Some((write_method(method)?, path)));
+        let request = request.and_then(|(method, path)| Some((method::parse(method)?, path)));
         request.map_or(&self.default, |(method, path)| self.find(&method, path))
     }
 
@@ -86,6 +125,7 @@ impl Route {
             label,
             pattern,
             rules: Rules::new(&policy),
+            unseen_fields: UnseenFields::new(&policy),
             policy,
         })
     }
@@ -97,8 +137,11 @@ impl Route {
         line.push(' ');
         let (sent, expected) = (path::segments(path), self.segments());
         let segments = (sent.iter().enumerate()).map(|(index, sent)| match expected.get(index) {
-            Some(Segment::Literal(literal)) => &literal[..],
-            _ => sent,
+            Some(Segment::Literal(literal)) => Cow::from(&literal[..]),
+            Some(Segment::Framed(_, frame)) => {
+                [&frame.0, frame.value(sent).unwrap_or_default(), &frame.1].concat().into()
+            }
+            _ => Cow::from(&sent[..]),
         });
         path::write(segments, &mut line);
         line
@@ -107,13 +150,18 @@ impl Route {
     /// Whether both routes give a request that is spelled as either expects the same line.
     pub fn spells_like(&self, other: &Self) -> bool {
         let mut pairs = self.segments().iter().zip(other.segments());
-        pairs.all(|pair| !matches!(pair, (Segment::Literal(a), Segment::Literal(b)) if a != b))
+        pairs.all(|pair| match pair {
+            (Segment::Literal(a), Segment::Literal(b)) => a == b,
+            (Segment::Framed(_, a), Segment::Framed(_, b)) => a == b,
+            _ => true,
+        })
     }
 
     /// The decoded value of a `{parameter}` in a path that this route matched.
     pub fn parameter(&self, name: &str, path: &str) -> Option<Vec<u8>> {
         let (index, sent) = (self.pattern.as_ref()?.position(name)?, path::segments(path));
-        match self.segments()[index] {
+        match &self.segments()[index] {
+            Segment::Framed(_, frame) => Some(frame.value(sent.get(index)?)?.to_vec()),
             Segment::Tail(_) => Some(sent.get(index..)?.join(&b'/')),
             _ => Some(sent.get(index)?.to_vec()),
         }
@@ -130,6 +178,17 @@ impl Node {
             [] => &mut self.here,
             [Segment::Tail(_), ..] => &mut self.tail,
             [Segment::Parameter(_), rest @ ..] => self.parameter.get_or_insert_default().slot(rest),
+            [Segment::Framed(_, frame), rest @ ..] => {
+                let frame = frame.folded();
+                let rank =
+                    |it: &Frame| (Reverse(it.0.len() + it.1.len()), it.0.clone(), it.1.clone());
+                let known = self.framed.binary_search_by_key(&rank(&frame), |(it, _)| rank(it));
+                let index = known.unwrap_or_else(|index| {
+                    self.framed.insert(index, (frame, Node::default()));
+                    index
+                });
+                self.framed[index].1.slot(rest)
+            }
             [Segment::Literal(literal), rest @ ..] => {
                 let literal = fold_if(true, literal).into_owned();
                 self.literals.entry(literal).or_default().slot(rest)
@@ -142,6 +201,11 @@ impl Node {
             [] => self.here.as_ref(),
             [first, rest @ ..] => (self.literals.get(&*fold_if(true, first)))
                 .and_then(|node| node.find(rest))
+                .or_else(|| {
+                    let mut fitting =
+                        self.framed.iter().filter(|(frame, _)| frame.value(first).is_some());
+                    fitting.find_map(|(_, node)| node.find(rest))
+                })
                 .or_else(|| self.parameter.as_ref()?.find(rest)),
         };
         closer.or(self.tail.as_ref())
@@ -197,6 +261,19 @@ mod tests {
     }
 
     #[test]
+    fn text_around_a_parameter_beats_a_bare_one_and_loses_to_a_literal() {
+        let patterns = ["POST /a/{id}", "POST /a/{id}l", "POST /a/{id}:Cancel", "POST /a/7:cancel"];
+        let routes = routes(&patterns).unwrap();
+        let find = |path| routes.find(&Method::POST, path);
+        let labels =
+            ["/a/8", "/a/l", "/a/8l", "/a/8%3ACANCEL", "/a/7:cancel"].map(|it| &find(it).label);
+        assert_eq!(labels, [0, 0, 1, 2, 3].map(|index| patterns[index]));
+        let path = "/A/Xy:cancel";
+        assert_eq!(find(path).request_line(&Method::POST, path), "POST /a/Xy:Cancel");
+        assert_eq!(find(path).parameter("id", path).unwrap(), b"Xy");
+    }
+
+    #[test]
     fn parameters_are_decoded() {
         let routes = routes(&["POST /a/{id}/{*rest}"]).unwrap();
         let path = "/a/x%20y/b//c";
@@ -209,12 +286,14 @@ mod tests {
     fn malformed_and_repeated_patterns_are_refused() {
         for pattern in [
             "/a",
-            "GET /a",
+            "* /a",
+            "POST|PUT /a",
+            "CONNECT /a",
             "POST a",
             "POST /a?b",
             "POST /{a",
             "POST /{}",
-            "POST /{a}.json",
+            "POST /{a}.{b}",
             "POST /:id",
             "POST /a/*",
             "POST /{*a}/b",

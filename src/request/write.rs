@@ -1,17 +1,23 @@
 //! A guarded write, as its record knows it: everything but the bytes to send.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, request::Parts, uri::PathAndQuery};
+use http::{HeaderMap, StatusCode, request::Parts, uri::PathAndQuery};
 
 use super::{
-    Caller, Comparison, Fingerprint, Key, ParsedBody, Route, Scheme, Scope,
-    fingerprint::RawRequest, head::HeadDigest, lookup_headers,
+    Audience, Caller, Comparison, Fingerprint, Key, Matched, ParsedBody, Route, Scheme, Site,
+    fingerprint::{RawRequest, Scope},
+    head::HeadDigest,
+    lookup_headers,
+    values::{Values, site},
 };
 use crate::{
     base::digest::{CallId, CallerId, Digest, Hasher, RecordId, ShortDigest},
-    policy::{FieldPath, Placeholder, Policy, Template, scalar_text, select, write_method},
+    policy::{
+        Edition, FieldPath, HostComparison, Placeholder, Policy, RecoveryLookup, scalar_text,
+        select,
+    },
 };
 
 /// A record keeps this much of its method and path, which only operators read.
@@ -25,12 +31,18 @@ pub struct Write {
     /// The digest of the key, or of what stands in for it.
     pub key: Digest,
     pub fingerprint: Fingerprint,
+    /// For records that the first scheme wrote.
+    first_digest: Digest,
+    /// `None` if it has no key.
     raw: Option<RawRequest>,
     /// The method and the path, in their one spelling.
     pub request_line: Bytes,
-    /// Whether a 4xx frees the key, so that the client can correct what is not compared.
+    /// Whether a 4xx frees the key: the client may correct what is not compared, or is not known
+    /// to be who it says.
     pub is_correctable: bool,
     pub reference: Option<ReferenceLink>,
+    /// Who may see the id that its reference keeps.
+    pub audience: Audience,
     pub lookup_headers: HeaderMap,
     /// What the request has for each placeholder of the recovery lookup, in order.
     lookup_values: Vec<Option<Vec<u8>>>,
@@ -42,71 +54,93 @@ pub struct ReferenceLink {
     pub address: RecordId,
     pub id_field: Option<FieldPath>,
     pub ttl: Option<Duration>,
+    /// Besides 2xx.
+    pub success: Vec<u16>,
+}
+
+impl ReferenceLink {
+    pub fn is_success(&self, status: StatusCode) -> bool {
+        status.is_success() || self.success.contains(&status.as_u16())
+    }
 }
 
 impl Write {
     /// `None` if the write has no key and its route has nothing to stand in for one.
     pub fn new(
         namespace: &str,
-        route: &Arc<Route>,
+        matched: &Matched,
         call: CallId,
         head: &Parts,
         body: &ParsedBody,
         caller: Caller,
         key: Option<&Key>,
     ) -> Option<Self> {
-        let policy = &route.policy;
-        let scope = Scope::new(&policy.compare, caller.is_anonymous);
+        let route = &matched.route;
+        let (policy, compare) = (&route.policy, &route.policy.compare);
+        let scope = Scope::new(compare, caller.is_anonymous);
         let head_digest = HeadDigest::new(route, head, &scope);
-        let (kind, key_digest, digest) = match key {
-            Some(key) => ("record", key.digest(), head_digest.with_body(body)),
+        let (kind, key_digest, digests) = match key {
+            Some(key) => ("record", key.digest(), head_digest.keyed(compare.body, body)),
             None => {
-                let stand_in = head_digest.with_fields(policy.dedupe_by.as_ref()?, body);
-                ("keyless", stand_in, stand_in)
+                let digests = head_digest.keyless(policy.dedupe_by.as_ref()?, body);
+                let is_first = compare.edition == Edition::First;
+                ("keyless", if is_first { digests.first } else { digests.current }, digests)
             }
         };
         let address = |kind, name: &str, value: Digest| {
             let mut hasher = Hasher::new(kind);
-            hasher.field(namespace).field(caller.id.0).field(name);
-            RecordId(hasher.stream(&value.0).finish().short())
+            hasher.field(namespace).field(caller.id.0).field(name).stream(&value.0);
+            if compare.host == Some(HostComparison::Separate) {
+                hasher.field(site(&head.headers));
+            }
+            RecordId(hasher.finish().short())
         };
-        let method = write_method(head.method.as_str()).unwrap_or(Method::POST);
-        let mut request_line = route.request_line(&method, head.uri.path());
+        let spelling = matched.overridden.as_ref().unwrap_or(route);
+        let mut request_line = spelling.request_line(&matched.method, head.uri.path());
         let id = address(kind, &request_line, key_digest);
         request_line.truncate(request_line.floor_char_boundary(MAX_REQUEST_LINE));
 
+        let raw = key.map(|_| RawRequest::new(head, body));
+        let fingerprint = Fingerprint {
+            scheme: Scheme::CURRENT,
+            digest: digests.current,
+            raw: raw.map(|raw| raw.within(&scope, &head.headers)),
+            scope,
+            site: compare.host.is_none().then(|| Site::of(&head.headers)),
+            connection: caller.connection,
+            signature: caller.signature,
+        };
         let reference = policy.unique.as_ref().and_then(|unique| {
-            let value = body.fields.get(&unique.field)?;
             Some(ReferenceLink {
-                address: address("reference", &unique.name, value.identity),
+                address: address("reference", &unique.name, body.field(&unique.field)?.identity),
                 id_field: unique.id.clone(),
                 ttl: unique.ttl,
+                success: unique.success.clone(),
             })
         });
-        let lookup = policy.recovery.lookup.as_ref();
-        let placeholders = lookup.iter().flat_map(|lookup| lookup.get.placeholders());
+        let (values, lookup) = (Values { route, head, body, key }, policy.recovery.lookup.as_ref());
+        let placeholders = lookup.into_iter().flat_map(RecoveryLookup::placeholders);
         let lookup_values = placeholders.map(|placeholder| match placeholder {
-            Placeholder::Body(path) => Some(body.fields.get(path)?.text.clone()?.into_bytes()),
-            Placeholder::Path(name) => route.parameter(name, head.uri.path()),
-            Placeholder::Key => Some(key?.as_bytes().to_vec()),
+            Placeholder::Request(name) => values.get(name),
             Placeholder::Checkpoint(_) | Placeholder::Id => None,
         });
-        let raw = key.map(|_| RawRequest::new(head, body));
         Some(Self {
             route: route.clone(),
             call,
             id,
             caller: caller.id,
             key: key_digest,
-            fingerprint: Fingerprint {
-                scheme: Scheme::FIRST,
-                digest,
-                raw: raw.map(|raw| raw.within(&scope, &head.headers)),
-                scope,
-            },
+            first_digest: digests.first,
             raw,
             request_line: request_line.into(),
-            is_correctable: key.is_none() || !body.well_formed,
+            is_correctable: key.is_none()
+                || !body.current.well_formed
+                || caller.signature.is_some(),
+            audience: match reference {
+                Some(_) => Audience::new(&fingerprint, &head.headers, key.is_some()),
+                None => Audience::default(),
+            },
+            fingerprint,
             lookup_headers: match lookup.is_some() || reference.is_some() {
                 true => lookup_headers(policy, &head.headers),
                 false => HeaderMap::new(),
@@ -122,18 +156,43 @@ impl Write {
 
     /// Compares this write, whose request has these headers, with the one that made a record.
     pub fn compare(&self, first: &Fingerprint, request: &HeaderMap) -> Comparison {
-        let is_known = first.scheme == self.fingerprint.scheme;
+        // A key says that a write under another host name is a retry. Without one, it may as well
+        // be another site's write.
+        let is_other_site = self.raw.is_none() && self.is_for_another_site(first);
+        let is_other_user =
+            first.scheme != Scheme::FIRST && first.connection != self.fingerprint.connection;
         let has_same_bytes = || {
             (self.raw.zip(first.raw))
                 .is_some_and(|(raw, it)| raw.within(&first.scope, request) == it)
         };
-        if (is_known && first.digest == self.fingerprint.digest) || has_same_bytes() {
+        let digest = self.digest_under(first.scheme);
+        if is_other_site || is_other_user {
+            Comparison::Different
+        } else if digest == Some(first.digest) || has_same_bytes() {
             Comparison::Same
-        } else if is_known {
+        } else if digest.is_some() {
             Comparison::Different
         } else {
             Comparison::UnknownScheme
         }
+    }
+
+    pub fn digest_under(&self, scheme: Scheme) -> Option<Digest> {
+        match scheme {
+            Scheme::FIRST => Some(self.first_digest),
+            Scheme::CURRENT => Some(self.fingerprint.digest),
+            _ => None,
+        }
+    }
+
+    pub fn is_for_another_site(&self, first: &Fingerprint) -> bool {
+        Site::differ(first.site, self.fingerprint.site)
+    }
+
+    /// Whether it may be shown more than the status of the first request's answer. Anyone can put
+    /// another caller's name into a signed header.
+    pub fn may_see_answer(&self, first: &Fingerprint) -> bool {
+        self.fingerprint.signature.is_none_or(|own| first.signature == Some(own))
     }
 
     /// A digest of what the recovery lookup would ask about, if the route has one.
@@ -146,19 +205,36 @@ impl Write {
         Some(ShortDigest(hasher.finish().short()))
     }
 
-    /// The recovery lookup's target, if each of its placeholders has a value.
-    pub fn lookup_target(
+    /// The recovery lookup of this write, or which of its placeholders has no value.
+    pub fn lookup(
         &self,
-        template: &Template,
+        lookup: &RecoveryLookup,
         checkpoint: Option<&[u8]>,
-    ) -> Option<PathAndQuery> {
-        let mut values = self.lookup_values.iter();
-        template.fill(|placeholder| match (placeholder, values.next()?) {
-            (Placeholder::Checkpoint(path), _) => {
-                let text = scalar_text(select(checkpoint?, Some(path)).found()?)?;
-                Some(text.into_bytes().into())
+    ) -> Result<Question, String> {
+        let value = |wanted: &Placeholder| match wanted {
+            Placeholder::Checkpoint(path) => {
+                Some(scalar_text(select(checkpoint?, Some(path)).found()?)?.into_bytes())
             }
-            (_, value) => value.as_deref().map(Cow::from),
+            _ => {
+                self.lookup_values.get(lookup.placeholders().position(|it| it == wanted)?)?.clone()
+            }
+        };
+        let expected = lookup.verify.iter().map(|(path, expected)| {
+            Ok((path.clone(), expected.fill(value).map_err(Placeholder::lacks_a_value)?))
+        });
+        Ok(Question {
+            target: lookup.get.fill(value)?,
+            select: lookup.select.clone(),
+            expected: expected.collect::<Result<_, String>>()?,
         })
     }
+}
+
+/// A recovery lookup with its placeholders filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Question {
+    pub target: PathAndQuery,
+    pub select: Option<FieldPath>,
+    /// Fields of what it finds, and the text that each must have.
+    pub expected: Vec<(FieldPath, Vec<u8>)>,
 }

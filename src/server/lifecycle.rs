@@ -18,10 +18,11 @@ use super::{
     reload,
 };
 use crate::{
+    admin::{self, Admin},
     base::{BoxError, tls},
     config::{Config, Listen, Sources},
     policy::Mode,
-    proxy::Peer,
+    proxy::{self, Peer, Proxy},
     store::Location,
     telemetry,
 };
@@ -37,15 +38,6 @@ const LAST_ANSWERS: Duration = Duration::from_millis(500);
 /// By then busy clients have been told to leave by an answer, which loses no race with a request.
 const SHED_AFTER: Duration = Duration::from_secs(1);
 
-use crate::{
-    admin::{
-        Admin, {self},
-    },
-    proxy::{
-        Proxy, {self},
-    },
-};
-
 impl Handler for Arc<Proxy> {
     fn handle(
         &self,
@@ -57,6 +49,10 @@ impl Handler for Arc<Proxy> {
 
     fn is_draining(&self) -> bool {
         self.in_flight.is_draining()
+    }
+
+    fn rejected(&self, error: &hyper::Error) {
+        self.count_rejected(error.is_parse_too_large(), error);
     }
 }
 

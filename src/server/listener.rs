@@ -31,13 +31,13 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     base::{body::Body, socket::Socket},
-    proxy::Peer,
+    proxy::{MAX_HEAD, Peer},
     telemetry::warn_throttled,
 };
 
 const BACKLOG: u32 = 4096;
 /// Limits a request's headers, and how much of a body is buffered in each direction.
-const MAX_BUFFER: u32 = 64 << 10;
+const MAX_BUFFER: u32 = MAX_HEAD as u32;
 const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 128 << 10;
 const CONNECTION_WINDOW: u32 = 1 << 20;
@@ -61,6 +61,9 @@ pub trait Handler: Send + Sync + 'static {
     fn is_draining(&self) -> bool {
         false
     }
+
+    /// hyper has answered by itself, with 400, 414 or 431, a request that it could not read.
+    fn rejected(&self, _: &hyper::Error) {}
 }
 
 pub struct Listener<H> {
@@ -160,7 +163,7 @@ impl<H: Handler> Listener<H> {
         };
     }
 
-    /// A connection's errors are its client's doing, and are not logged.
+    /// A connection's errors are its client's doing, and only an unreadable request is reported.
     async fn serve(
         self: Arc<Self>,
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -186,7 +189,12 @@ impl<H: Handler> Listener<H> {
         });
         tokio::select! {
             biased;
-            _ = &mut connection => {}
+            served = &mut connection => {
+                let error = served.err().and_then(|error| error.downcast::<hyper::Error>().ok());
+                if let Some(error) = error.filter(|error| error.is_parse()) {
+                    self.handler.rejected(&error);
+                }
+            }
             () = is_silent => {}
             () = stop.cancelled() => {
                 if !has_spoken.load(Relaxed)

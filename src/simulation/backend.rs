@@ -21,7 +21,7 @@ use crate::{
         sync::lock,
     },
     record::{RecordStatus, Sealer},
-    upstream::{Upstream, UpstreamError},
+    upstream::{Purpose, Upstream, UpstreamError},
 };
 
 /// A backend's own calls to the admin port. With its other waits, it stays under `resend_after`.
@@ -75,7 +75,7 @@ impl Books {
 impl Upstream for Process {
     type Connection = ();
 
-    async fn connect(&self) -> Result<(), UpstreamError> {
+    async fn connect(&self, _: Purpose) -> Result<(), UpstreamError> {
         self.step().await;
         match self.world.fault(1, 2) {
             Some(0) => return Err(UpstreamError::NotSent("refused".into())),
@@ -179,9 +179,7 @@ async fn write(connection: Connection, received: Received, request: HeaderMap) -
     let world = &connection.proxy.world;
     // Like a request that waits for a database lock: for far longer than `resend_after`, for as
     // long as someone is waiting for its answer.
-    if KNOWN_TO_RUN_TWICE.iter().all(|&kind| kind != received.job.kind)
-        && world.fault(1, 1).is_some()
-    {
+    if world.fault(1, 1).is_some() {
         world.note("stall", received.job);
         _ = timeout(world.up_to(40_000), connection.lost()).await;
     }
@@ -193,10 +191,6 @@ async fn write(connection: Connection, received: Received, request: HeaderMap) -
     entry.1 = matches!(ended, Some((500, _)));
     ended
 }
-
-/// An owner that is cut off from the store keeps its connection while another replica resends. With
-/// this list emptied, the simulation finds that.
-const KNOWN_TO_RUN_TWICE: [Kind; 3] = [Kind::Lookup, Kind::Checkpoint, Kind::Resend];
 
 async fn work(world: &Arc<World>, received: Received, request: &HeaderMap) -> Ended {
     let job = received.job;

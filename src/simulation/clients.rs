@@ -163,12 +163,17 @@ impl Job {
             .header("idempotency-key", u16::from(self.key))
             .header(CONTENT_TYPE, "application/json");
         let (head, body) = request.body(Buffered::default()).unwrap().into_parts();
-        let route = world.config.routes.find(&head.method, head.uri.path());
+        let matched = world
+            .config
+            .routes
+            .select(head.method.clone(), head.uri.path(), &head.headers)
+            .unwrap();
+        let route = &matched.route;
         let json = format!(r#"{{"reference":{},"amount":{}}}"#, self.reference, self.amount);
         let reading = read_body(route, &Format::of(&head.headers), &json.as_bytes(), 1024).unwrap();
         let key = Key::from_headers(&head.headers, &route.policy.key).unwrap();
         let caller = Self::caller_id(self.caller);
-        let write = Write::new("test", route, call, &head, &reading, caller, key.as_ref());
+        let write = Write::new("test", &matched, call, &head, &reading, caller, key.as_ref());
         (write.unwrap(), Request::from_parts(head, body))
     }
 

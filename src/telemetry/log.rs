@@ -2,9 +2,7 @@
 //! reader costs lines and never stalls a request.
 
 use std::{
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     sync::{
         Condvar, Mutex, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -112,6 +110,7 @@ impl Write for Sink {
 }
 
 /// Holds the last second in which it allowed something.
+#[derive(Default)]
 pub struct Throttle(AtomicU64);
 
 impl Throttle {
@@ -119,8 +118,9 @@ impl Throttle {
         Self(AtomicU64::new(0))
     }
 
-    pub fn allows(&self) -> bool {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.0.swap(now.as_secs(), Relaxed) != now.as_secs()
+    pub fn allows_every(&self, seconds: u64) -> bool {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let is_due = |last: u64| (now.abs_diff(last) >= seconds).then_some(now);
+        self.0.fetch_update(Relaxed, Relaxed, is_due).is_ok()
     }
 }

@@ -1,20 +1,30 @@
 //! Prometheus metrics. Every label's values come from the code or from the configuration.
 
-use std::sync::{Mutex, OnceLock, atomic::Ordering::Relaxed};
+use std::{
+    fmt,
+    sync::{Mutex, OnceLock, atomic::Ordering::Relaxed},
+};
 
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
     TextEncoder, core::Collector,
 };
+use tracing::warn;
 
+use super::{Gap, Throttle};
 use crate::base::{outcome::Outcome, sync::lock};
 
 const BUCKETS: [f64; 14] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
 
+/// In seconds, for each route and cause.
+const GAP_WARNING_INTERVAL: u64 = 60;
+
 pub struct Metrics {
     registry: Registry,
     requests: IntCounterVec,
+    gaps: IntCounterVec,
+    pub rejected: IntCounterVec,
     pub guarded_latency: Histogram,
     pub unguarded_latency: Histogram,
     pub upstream_latency: Histogram,
@@ -36,11 +46,12 @@ pub struct Metrics {
 pub struct RouteCounters {
     label: String,
     requests: [OnceLock<IntCounter>; Outcome::COUNT],
+    gap_warnings: [Throttle; Gap::ALL.len()],
 }
 
 impl RouteCounters {
     pub fn new(label: &str) -> Self {
-        Self { label: label.into(), requests: Default::default() }
+        Self { label: label.into(), requests: Default::default(), gap_warnings: Default::default() }
     }
 }
 
@@ -61,6 +72,8 @@ impl Metrics {
         let latency = add(&registry, HistogramVec::new(latency, &["guarded"]))?;
         let metrics = Self {
             requests: counters("idemproxy_requests_total", &["route", "outcome"], "Requests by route and outcome.")?,
+            gaps: counters("idemproxy_guard_gaps_total", &["route", "cause"], "Writes that were protected less than their route suggests.")?,
+            rejected: counters("idemproxy_requests_rejected_total", &["cause"], "Requests whose head was `malformed` or `too_large` to be read.")?,
             guarded_latency: latency.get_metric_with_label_values(&["true"])?,
             unguarded_latency: latency.get_metric_with_label_values(&["false"])?,
             upstream_latency: histogram("idemproxy_upstream_duration_seconds", "From sending a request to the upstream's status.")?,
@@ -84,6 +97,12 @@ impl Metrics {
         for by in ["lookup", "resend", "operator"] {
             metrics.recoveries.get_metric_with_label_values(&[by])?;
         }
+        for gap in Gap::ALL {
+            metrics.gaps.get_metric_with_label_values(&["default", gap.name()])?;
+        }
+        for cause in ["malformed", "too_large"] {
+            metrics.rejected.get_metric_with_label_values(&[cause])?;
+        }
         Ok(metrics)
     }
 
@@ -91,6 +110,17 @@ impl Metrics {
         let labels = [&route.label, outcome.as_str()];
         let counter = &route.requests[outcome.index()];
         (counter.get_or_init(|| self.requests.with_label_values(&labels))).inc();
+    }
+
+    /// `about` names the record or the field.
+    pub fn gap(&self, route: &RouteCounters, gap: Gap, about: impl fmt::Display) {
+        self.gaps.with_label_values(&[&route.label, gap.name()]).inc();
+        // Each double run needs someone's attention, so each is named.
+        if matches!(gap, Gap::RanTwice)
+            || route.gap_warnings[gap as usize].allows_every(GAP_WARNING_INTERVAL)
+        {
+            warn!(route = route.label, cause = gap.name(), %about, "{}", gap.advice());
+        }
     }
 
     pub fn recovered(&self, by: &'static str) {

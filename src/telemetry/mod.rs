@@ -1,11 +1,13 @@
 //! Logs and metrics.
 
 mod calls;
+mod gaps;
 mod log;
 mod metrics;
 
 pub use self::{
     calls::CallLine,
+    gaps::Gap,
     log::{LogFormat, Throttle, flush, start},
     metrics::{Metrics, RouteCounters},
 };
@@ -14,7 +16,7 @@ pub use self::{
 macro_rules! warn_throttled {
     ($($arguments:tt)*) => {{
         static THROTTLE: $crate::telemetry::Throttle = $crate::telemetry::Throttle::new();
-        if THROTTLE.allows() {
+        if THROTTLE.allows_every(1) {
             tracing::warn!($($arguments)*);
         }
     }};

@@ -7,6 +7,7 @@ use std::{
     error::Error,
     future::poll_fn,
     pin::{Pin, pin},
+    sync::atomic::Ordering::Relaxed,
     task::{Context, Poll, Waker},
 };
 
@@ -22,10 +23,11 @@ use tokio::{
 };
 
 use super::UpstreamError;
-use crate::base::body::Body;
+use crate::base::{body::Body, socket::Recheck};
 
 /// Limits an answer's headers, and how much of a body is buffered in each direction.
-const MAX_BUFFER: usize = 64 << 10;
+const MAX_BUFFER: usize = 128 << 10;
+const MAX_HEADER_LINES: usize = 1000;
 
 type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send>>;
 
@@ -33,22 +35,26 @@ pub struct Connection {
     sender: SendRequest<Body>,
     /// `None` once the connection has closed or been upgraded.
     driver: Option<Driver>,
+    recheck: Recheck,
 }
 
 impl Connection {
     pub async fn new(
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        recheck: Recheck,
     ) -> hyper::Result<Self> {
         let (sender, driver) = Builder::new()
             .preserve_header_case(true)
             .title_case_headers(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
+            .ignore_invalid_headers_in_responses(true)
+            .max_headers(MAX_HEADER_LINES)
             .max_buf_size(MAX_BUFFER)
             .handshake(TokioIo::new(io))
             .await?;
         let driver: Option<Driver> = Some(Box::pin(driver.with_upgrades()));
-        Ok(Self { sender, driver })
+        Ok(Self { sender, driver, recheck })
     }
 
     /// Does whatever reading and writing is due. Errors surface in the request or its body.
@@ -61,6 +67,13 @@ impl Connection {
     /// Whether it could take a request when it was last driven.
     pub fn was_idle(&self) -> bool {
         self.driver.is_some() && self.sender.is_ready()
+    }
+
+    /// Whether an idle connection can take a request. The runtime learns of a close only at its
+    /// next turn, so `asks_kernel` is for where that could leave a write in doubt.
+    pub fn is_open(&mut self, asks_kernel: bool) -> bool {
+        self.recheck.store(asks_kernel, Relaxed);
+        self.poll_idle(&mut no_wake()) == Poll::Ready(true)
     }
 
     /// Ready with `true` when it can take a request, and with `false` when it never will.

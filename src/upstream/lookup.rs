@@ -10,7 +10,7 @@ use http::{
     uri::PathAndQuery,
 };
 
-use super::Upstream;
+use super::{Purpose, Upstream};
 use crate::base::{
     BoxError, body,
     body::{Body, MAX_JSON, coding::Coding},
@@ -39,7 +39,7 @@ pub async fn fetch(
     time_limit: Duration,
 ) -> Result<Response<Bytes>, BoxError> {
     let exchange = async {
-        let response = upstream.send(upstream.connect().await?, request).await?;
+        let response = upstream.send(upstream.connect(Purpose::default()).await?, request).await?;
         let (mut head, body) = response.into_parts();
         let body = body::read_whole(body, MAX_JSON).await;
         let body = body.and_then(|body| Coding::of(&head.headers).decode(&body, MAX_JSON));

@@ -4,8 +4,9 @@ mod connection;
 mod lookup;
 mod origin;
 mod pool;
+mod reuse;
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use http::{Request, Response};
 
@@ -13,6 +14,7 @@ pub use self::{
     lookup::{fetch, lookup},
     origin::Origin,
     pool::Pool,
+    reuse::PrivateConnection,
 };
 use crate::base::body::Body;
 
@@ -40,13 +42,33 @@ impl Options {
     }
 }
 
+/// What a connection is wanted for.
+#[derive(Clone, Default)]
+pub struct Purpose {
+    is_guarded: bool,
+    private: Option<Arc<PrivateConnection>>,
+}
+
+impl Purpose {
+    pub fn guarded<B>(request: &Request<B>) -> Self {
+        Self { is_guarded: true, ..Self::unguarded(request) }
+    }
+
+    pub fn unguarded<B>(request: &Request<B>) -> Self {
+        Self { is_guarded: false, private: request.extensions().get().cloned() }
+    }
+}
+
 /// Connecting is its own step so that a lease can be checked after it, just before sending.
 pub trait Upstream: Send + Sync + 'static {
     type Connection: Send;
 
-    fn connect(&self) -> impl Future<Output = Result<Self::Connection, UpstreamError>> + Send;
+    fn connect(
+        &self,
+        purpose: Purpose,
+    ) -> impl Future<Output = Result<Self::Connection, UpstreamError>> + Send;
 
-    /// Sends the request at most once. Dropping the future or the body closes the connection.
+    /// Sends a write at most once. Dropping the future or the body closes the connection.
     fn send(
         &self,
         connection: Self::Connection,

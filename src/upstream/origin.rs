@@ -1,17 +1,22 @@
-//! Where a server is: scheme, host and port.
+//! Where a server is: scheme, host and port, or a Unix socket.
 
 use std::{
     fmt,
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::Path,
     str::FromStr,
 };
 
 use http::{HeaderValue, Uri, uri::PathAndQuery};
 use rustls::pki_types::ServerName;
 
+use super::PathBuf;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Origin {
     is_tls: bool,
+    /// A Unix socket, in place of the name and port.
+    pub(super) path: Option<PathBuf>,
     pub(super) name: ServerName<'static>,
     pub(super) port: u16,
     /// As the `Host` header gives it.
@@ -42,6 +47,7 @@ impl Origin {
         };
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
         let origin = Self {
+            path: None,
             is_tls,
             name: name.map_err(|_| MALFORMED)?,
             port,
@@ -59,7 +65,11 @@ impl Origin {
         };
         let is_bound =
             |ip| ip == address.ip() || (address.ip().is_unspecified() && IpAddr::is_loopback(&ip));
-        self.port == address.port() && ip.is_some_and(is_bound)
+        self.path.is_none() && self.port == address.port() && ip.is_some_and(is_bound)
+    }
+
+    pub fn resolve_path(&mut self, folder: &Path) {
+        self.path = self.path.take().map(|path| folder.join(path));
     }
 
     pub fn is_tls(&self) -> bool {
@@ -71,6 +81,13 @@ impl FromStr for Origin {
     type Err = &'static str;
 
     fn from_str(url: &str) -> Result<Self, Self::Err> {
+        if let Some((scheme, path)) = url.trim().split_once(':')
+            && scheme.eq_ignore_ascii_case("unix")
+        {
+            let path = Some(path.strip_prefix("//").unwrap_or(path)).filter(|it| !it.is_empty());
+            let path = Some(path.ok_or("needs a socket's path, like unix:/run/app.sock")?.into());
+            return Ok(Self { path, ..Self::split("http://localhost")?.0 });
+        }
         match Self::split(url)? {
             (origin, target) if target == "/" => Ok(origin),
             _ => Err("must have no path, since the upstream gets each request's target unchanged"),
@@ -80,6 +97,9 @@ impl FromStr for Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(path) = &self.path {
+            return write!(f, "unix:{}", path.display());
+        }
         let scheme = if self.is_tls { "https" } else { "http" };
         write!(f, "{scheme}://{}", self.authority.as_bytes().escape_ascii())
     }

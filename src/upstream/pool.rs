@@ -1,11 +1,9 @@
 //! Opens connections to one origin, and reuses them briefly.
 
 use std::{
-    collections::VecDeque,
     future::poll_fn,
-    io,
     pin::Pin,
-    sync::{Arc, Mutex, Weak},
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -18,25 +16,25 @@ use http::{
 use hyper::body::{Body as HttpBody, Incoming, SizeHint};
 use prometheus::Histogram;
 use tokio::{
-    net::TcpStream,
-    time::{Instant, sleep, timeout},
+    net::{TcpStream, UnixStream},
+    time::{Instant, timeout},
 };
 use tokio_rustls::TlsConnector;
 
 use super::{
-    HostHeader, Options, Origin, Upstream, UpstreamError,
+    HostHeader, Options, Origin, Purpose, Upstream, UpstreamError,
     connection::{Connection, describe, no_wake},
+    reuse::Idle,
 };
 use crate::base::{
-    BoxError,
+    BoxError, body,
     body::{Body, NextFrame},
-    headers,
-    socket::Socket,
+    headers, method,
+    socket::{Recheck, Socket},
     sync::lock,
     tls,
 };
 
-const MAX_IDLE: usize = 2048;
 const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
@@ -47,9 +45,7 @@ struct Shared {
     tls: Option<TlsConnector>,
     options: Options,
     latency: Option<Histogram>,
-    /// Each with the time of its last status: however long the body took to read, the upstream may
-    /// have been done by then. The one that came back last is at the end.
-    idle: Mutex<VecDeque<(Instant, Connection)>>,
+    idle: Arc<Idle>,
 }
 
 impl Pool {
@@ -59,45 +55,51 @@ impl Pool {
         latency: Option<Histogram>,
     ) -> Result<Self, String> {
         let tls = (origin.is_tls()).then(|| tls::client(options.ca_file.as_deref()));
-        let period = options.idle_timeout;
-        let shared = Arc::new(Shared {
-            origin,
-            tls: tls.transpose()?,
-            options,
-            latency,
-            idle: Mutex::default(),
-        });
-        if !period.is_zero() {
-            tokio::spawn(close_idle(Arc::downgrade(&shared), period));
-        }
-        Ok(Self(shared))
+        let idle = Idle::new(options.idle_timeout);
+        Ok(Self(Arc::new(Shared { origin, tls: tls.transpose()?, options, latency, idle })))
     }
 
     /// Whether the origin accepts a connection within `time_limit`.
     pub async fn is_listening(&self, time_limit: Duration) -> bool {
-        matches!(timeout(time_limit, self.0.open_socket()).await, Ok(Ok(_)))
+        let Origin { path, name, port, .. } = &self.0.origin;
+        let connect = async {
+            match path {
+                Some(path) => UnixStream::connect(path).await.is_ok(),
+                None => TcpStream::connect((&*name.to_str(), *port)).await.is_ok(),
+            }
+        };
+        timeout(time_limit, connect).await == Ok(true)
     }
 }
 
-impl Upstream for Pool {
-    type Connection = Connection;
+/// A connection for one request.
+pub struct Loan {
+    connection: Connection,
+    purpose: Purpose,
+    is_reused: bool,
+}
 
-    async fn connect(&self) -> Result<Connection, UpstreamError> {
-        while let Some(mut connection) = self.0.take_idle() {
-            // Polling lets it notice that the upstream has closed it meanwhile.
-            if connection.poll_idle(&mut no_wake()) == Poll::Ready(true) {
-                return Ok(connection);
+impl Upstream for Pool {
+    type Connection = Loan;
+
+    async fn connect(&self, purpose: Purpose) -> Result<Loan, UpstreamError> {
+        let idle = match &purpose.private {
+            Some(private) => {
+                lock(&private.idle).take().and_then(|mut it| it.is_open(true).then_some(it))
             }
-        }
-        let opening =
-            Box::pin(timeout(self.0.options.timeout.min(MAX_CONNECT_TIME), self.0.open()));
-        let opened = opening.await.unwrap_or(Err("connecting timed out".into()));
-        opened.map_err(|e| UpstreamError::NotSent(format!("{}: {}", self.0.origin, describe(&*e))))
+            None => self.0.idle.take(purpose.is_guarded),
+        };
+        let is_reused = idle.is_some();
+        let connection = match idle {
+            Some(connection) => connection,
+            None => Box::pin(self.0.open()).await?,
+        };
+        Ok(Loan { connection, purpose, is_reused })
     }
 
     async fn send(
         &self,
-        mut connection: Connection,
+        mut loan: Loan,
         mut request: Request<Body>,
     ) -> Result<Response<Body>, UpstreamError> {
         let Shared { origin, options, .. } = &*self.0;
@@ -105,11 +107,14 @@ impl Upstream for Pool {
         if options.host == HostHeader::Upstream || !fields.contains_key(HOST) {
             fields.insert(HOST, origin.authority.clone());
         }
-        if options.idle_timeout.is_zero() {
+        let is_private = loan.purpose.private.is_some();
+        if options.idle_timeout.is_zero() && !is_private {
             (fields.entry(CONNECTION)).or_insert(HeaderValue::from_static("close"));
         }
+        // A lookup can sign in too, and has no client connection to belong to.
+        let is_spent = !is_private && headers::has_connection_sign_in(fields);
         let started = Instant::now();
-        let (mut head, body) = connection.send(request).await?.into_parts();
+        let (mut head, body) = self.0.exchange(&mut loan, request).await?.into_parts();
         let answered = Instant::now();
         if let Some(latency) = &self.0.latency {
             latency.observe((answered - started).as_secs_f64());
@@ -119,51 +124,70 @@ impl Upstream for Pool {
         if head.status != StatusCode::SWITCHING_PROTOCOLS {
             headers::remove_hop_by_hop(&mut head.headers, &[]);
         }
-        if head.headers.remove(TRANSFER_ENCODING).is_some() {
-            head.headers.remove(CONTENT_LENGTH);
-        }
-        let connection = Some((connection, self.0.clone()));
-        let body = AnswerBody { body, answered, ended: false, connection };
+        let is_reusable = remove_framing(&mut head) && !is_spent;
+        let loan = Some((loan, self.0.clone()));
+        let body = AnswerBody { body, answered, ended: false, is_reusable, loan };
         Ok(Response::from_parts(head, Body::new(body)))
     }
 }
 
+/// Returns whether it is certain where this answer ends and the next begins.
+fn remove_framing(head: &mut http::response::Parts) -> bool {
+    let is_chunked = head.headers.remove(TRANSFER_ENCODING).is_some();
+    if head.status == StatusCode::NO_CONTENT {
+        let length = head.headers.remove(CONTENT_LENGTH);
+        return !is_chunked && length.is_none_or(|length| length == "0");
+    }
+    !is_chunked || head.headers.remove(CONTENT_LENGTH).is_none()
+}
+
 impl Shared {
-    async fn open_socket(&self) -> io::Result<TcpStream> {
-        TcpStream::connect((&*self.origin.name.to_str(), self.origin.port)).await
+    async fn open(&self) -> Result<Connection, UpstreamError> {
+        let opened = timeout(self.options.timeout.min(MAX_CONNECT_TIME), self.dial()).await;
+        let opened = opened.unwrap_or(Err("connecting timed out".into()));
+        opened.map_err(|e| UpstreamError::NotSent(format!("{}: {}", self.origin, describe(&*e))))
     }
 
-    async fn open(&self) -> Result<Connection, BoxError> {
-        let socket = Socket::to_upstream(self.open_socket().await?);
+    async fn dial(&self) -> Result<Connection, BoxError> {
+        let (Origin { path, name, port, .. }, recheck) = (&self.origin, Recheck::default());
+        if let Some(path) = path {
+            let socket = Socket::to_upstream(UnixStream::connect(path).await?, recheck.clone());
+            return Ok(Connection::new(socket, recheck).await?);
+        }
+        let stream = TcpStream::connect((&*name.to_str(), *port)).await?;
+        let socket = Socket::to_upstream(stream, recheck.clone());
         Ok(match &self.tls {
-            None => Connection::new(socket).await?,
-            Some(tls) => {
-                Connection::new(tls.connect(self.origin.name.clone(), socket).await?).await?
-            }
+            None => Connection::new(socket, recheck).await?,
+            Some(tls) => Connection::new(tls.connect(name.clone(), socket).await?, recheck).await?,
         })
     }
 
-    /// The most recently used, which the upstream is the least likely to be closing.
-    fn take_idle(&self) -> Option<Connection> {
-        let fresh = |(since, _): &mut (Instant, _)| since.elapsed() < self.options.idle_timeout;
-        lock(&self.idle).pop_back_if(fresh).map(|(_, idle)| idle)
-    }
-
-    fn put_idle(&self, since: Instant, connection: Connection) {
-        let mut idle = lock(&self.idle);
-        if idle.len() < MAX_IDLE && since.elapsed() < self.options.idle_timeout {
-            idle.push_back((since, connection));
+    /// A read that meets a dead connection is sent once more, on a new one.
+    async fn exchange(
+        &self,
+        loan: &mut Loan,
+        request: Request<Body>,
+    ) -> Result<Response<Incoming>, UpstreamError> {
+        let may_repeat = loan.is_reused
+            && !loan.purpose.is_guarded
+            && method::is_safe(request.method())
+            && request.body().is_end_stream();
+        let (head, body) = request.into_parts();
+        let copy = may_repeat.then(|| Box::new(head.clone()));
+        let sent = loan.connection.send(Request::from_parts(head, body)).await;
+        if sent.is_err() && loan.is_reused {
+            self.idle.distrust();
         }
+        let (Err(_), Some(head)) = (&sent, copy) else { return sent };
+        loan.connection = Box::pin(self.open()).await?;
+        Box::pin(loan.connection.send(Request::from_parts(*head, body::empty()))).await
     }
-}
 
-/// Some backends tie up a worker for as long as a connection stays open.
-async fn close_idle(pool: Weak<Shared>, idle_timeout: Duration) {
-    while let Some(pool) = pool.upgrade() {
-        let is_stale = |(since, _): &mut (Instant, _)| since.elapsed() >= idle_timeout;
-        while lock(&pool.idle).pop_front_if(is_stale).is_some() {}
-        drop(pool);
-        sleep((idle_timeout / 2).max(Duration::from_millis(10))).await;
+    fn take_back(&self, answered: Instant, Loan { connection, purpose, .. }: Loan) {
+        match purpose.private {
+            Some(private) => _ = lock(&private.idle).get_or_insert(connection),
+            None => self.idle.put(answered, connection),
+        }
     }
 }
 
@@ -172,7 +196,8 @@ struct AnswerBody {
     body: Incoming,
     answered: Instant,
     ended: bool,
-    connection: Option<(Connection, Arc<Shared>)>,
+    is_reusable: bool,
+    loan: Option<(Loan, Arc<Shared>)>,
 }
 
 impl HttpBody for AnswerBody {
@@ -181,8 +206,8 @@ impl HttpBody for AnswerBody {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame {
         let mut frame = Pin::new(&mut self.body).poll_frame(&mut no_wake());
-        if let (Poll::Pending, Some((connection, _))) = (&frame, &mut self.connection) {
-            connection.drive(cx);
+        if let (Poll::Pending, Some((loan, _))) = (&frame, &mut self.loan) {
+            loan.connection.drive(cx);
             frame = Pin::new(&mut self.body).poll_frame(&mut no_wake());
         }
         let frame = ready!(frame).transpose()?;
@@ -202,14 +227,15 @@ impl HttpBody for AnswerBody {
 impl Drop for AnswerBody {
     fn drop(&mut self) {
         let (answered, is_read) = (self.answered, self.ended || self.body.is_end_stream());
-        let Some((mut connection, pool)) = self.connection.take().filter(|_| is_read) else {
+        let Some((mut loan, pool)) = self.loan.take().filter(|_| is_read && self.is_reusable)
+        else {
             return;
         };
-        if connection.was_idle() {
-            return pool.put_idle(answered, connection);
+        if loan.connection.was_idle() {
+            return pool.take_back(answered, loan);
         }
-        match connection.poll_idle(&mut no_wake()) {
-            Poll::Ready(true) => pool.put_idle(answered, connection),
+        match loan.connection.poll_idle(&mut no_wake()) {
+            Poll::Ready(true) => pool.take_back(answered, loan),
             Poll::Ready(false) => {}
             // The upstream answered before it had all of the request, which is still going out.
             Poll::Pending => {
@@ -217,9 +243,9 @@ impl Drop for AnswerBody {
                     return;
                 };
                 runtime.spawn(async move {
-                    let idle = poll_fn(|cx| connection.poll_idle(cx));
+                    let idle = poll_fn(|cx| loan.connection.poll_idle(cx));
                     if timeout(pool.options.late_timeout, idle).await == Ok(true) {
-                        pool.put_idle(answered, connection);
+                        pool.take_back(answered, loan);
                     }
                 });
             }

@@ -1,8 +1,6 @@
 //! Content codings (RFC 9110, 8.4.1).
 
-use std::io::{
-    BufRead, Read, {self},
-};
+use std::io::{self, BufRead, Read};
 
 use bytes::Bytes;
 use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
@@ -69,9 +67,7 @@ impl Coding {
             Self::Deflate if is_zlib(input.fill_buf()?) => Box::new(ZlibDecoder::new(input)),
             Self::Deflate => Box::new(DeflateDecoder::new(input)),
             Self::Brotli => Box::new(brotli_decompressor::Decompressor::new(input, 4096)),
-            Self::Zstd => {
-                Box::new(ruzstd::decoding::StreamingDecoder::new(input).map_err(io::Error::other)?)
-            }
+            Self::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
             Self::Other => return Err(io::ErrorKind::Unsupported.into()),
         })
     }
@@ -119,6 +115,15 @@ mod tests {
             let request = [HeaderValue::from_static(value)];
             assert_eq!(Coding::Gzip.is_accepted_by(&request), accepted, "{value}");
         }
+    }
+
+    #[test]
+    fn every_frame_is_decoded_and_one_that_is_cut_off_fails() {
+        let (frame, skippable) =
+            (b"\x28\xb5\x2f\xfd\x20\x05\x29\x00\x00hello", b"\x50\x2a\x4d\x18\x01\0\0\0x");
+        let body = Bytes::from([&frame[..], skippable, frame].concat());
+        assert_eq!(Coding::Zstd.decode(&body, 10).unwrap(), "hellohello");
+        assert_eq!(Coding::Zstd.decode(&body.slice(..body.len() - 1), 10), None);
     }
 
     #[test]

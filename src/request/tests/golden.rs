@@ -3,12 +3,12 @@
 
 use http::Request;
 
-use super::{FORM, JSON, UPLOAD, reader, upload};
+use super::{FORM, JSON, UPLOAD, upload};
 use crate::{
     base::{digest::CallId, headers::from_pairs},
     config::test_routes,
     ledger::quota::{Quota, counter},
-    request::{Caller, Format, Key, Write, read_body},
+    request::{Caller, Format, Key, Scheme, Write, read_body},
 };
 
 #[test]
@@ -31,7 +31,13 @@ fn body_digests_are_pinned() {
         ("", JSON, ""),
     ]
     .map(|(policy, media_type, body)| {
-        reader(policy, media_type)(body.as_bytes()).digest.to_string()
+        let routes = test_routes(&format!("[defaults]\n{policy}"));
+        let format = Format::of(&from_pairs(&[("content-type", media_type)]));
+        read_body(&routes.default, &format, &body.as_bytes(), 1024)
+            .unwrap()
+            .first()
+            .digest
+            .to_string()
     });
     assert_eq!(
         digests,
@@ -60,15 +66,18 @@ fn addresses_and_fingerprints_are_pinned() {
     let digests = |headers: &[(&str, &str)], caller: Option<Caller>, body: &str| {
         let (mut head, ()) = Request::post("/orders/%41b/?b=2&a=1").body(()).unwrap().into_parts();
         head.headers = from_pairs(&[headers, &[("content-type", JSON)]].concat());
-        let route = routes.find(&head.method, head.uri.path());
+        let matched = routes.select(head.method.clone(), head.uri.path(), &head.headers).unwrap();
+        let route = &matched.route;
         let body = read_body(route, &Format::of(&head.headers), &body.as_bytes(), 1024).unwrap();
         let key = Key::from_headers(&head.headers, &route.policy.key).unwrap();
         let caller = caller.unwrap_or(Caller::by_credentials(&route.policy.caller, &head.headers));
-        let write = Write::new("shop", route, CallId([0; 16]), &head, &body, caller, key.as_ref());
-        let Write { caller, id, fingerprint, reference, .. } = write.unwrap();
+        let write =
+            Write::new("shop", &matched, CallId([0; 16]), &head, &body, caller, key.as_ref());
+        let digest = write.as_ref().unwrap().digest_under(Scheme::FIRST).unwrap();
+        let Write { caller, id, reference, .. } = write.unwrap();
         let (reference, counter) =
             (reference.map(|it| it.address), counter(Quota::Keys, caller, 20_000));
-        format!("{caller} {id} {} {reference:?} {}", fingerprint.digest, counter.1)
+        format!("{caller} {id} {digest} {reference:?} {}", counter.1)
     };
     let body = r#"{"to": {"city": "Haifa"}, "order": {"number": 17}}"#;
     let credentials =

@@ -9,10 +9,10 @@ const FORM: &str = "application/x-www-form-urlencoded";
 const UPLOAD: &str = "multipart/form-data; boundary=b";
 
 /// `policy` is the content of `[defaults]`.
-fn reader(policy: &str, media_type: &str) -> impl Fn(&[u8]) -> ParsedBody + use<> {
+fn reader(policy: &str, media_type: &str) -> impl Fn(&[u8]) -> Reading + use<> {
     let routes = test_routes(&format!("[defaults]\n{policy}"));
     let format = Format::of(&from_pairs(&[("content-type", media_type)]));
-    move |body| read_body(&routes.default, &format, &body, 1 << 20).unwrap()
+    move |body| read_body(&routes.default, &format, &body, 1 << 20).unwrap().current
 }
 
 /// Asserts that two bodies have one fingerprint exactly when they are in one group.

@@ -1,4 +1,4 @@
-//! Sizes, statuses and header names, as policies hold them.
+//! Sizes, statuses, header names and regular expressions, as policies hold them.
 
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
@@ -54,5 +54,42 @@ pub struct Statuses(pub RangeInclusive<u16>);
 impl Statuses {
     pub fn contain(list: &[Self], status: StatusCode) -> bool {
         list.iter().any(|known| known.0.contains(&status.as_u16()))
+    }
+}
+
+/// A regular expression with a group.
+#[derive(Clone, Debug)]
+pub struct Capture(regex_lite::Regex);
+
+impl Capture {
+    /// What the first group matches, unless that is nothing.
+    pub fn find<'t>(&self, text: &'t str) -> Option<&'t str> {
+        Some(self.0.captures(text)?.get(1)?.as_str()).filter(|found| !found.is_empty())
+    }
+}
+
+impl FromStr for Capture {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match regex_lite::Regex::new(text) {
+            Ok(regex) if regex.captures_len() > 1 => Ok(Self(regex)),
+            Ok(_) => {
+                Err(format!("{text:?} needs a group in parentheses, to say which part to take"))
+            }
+            Err(error) => Err(format!("{text:?} is not a regular expression: {error}")),
+        }
+    }
+}
+
+impl PartialEq for Capture {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl fmt::Display for Capture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

@@ -1,0 +1,55 @@
+//! Notices a write that is protected less than its route suggests.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use super::ParsedBody;
+use crate::policy::{
+    BodyComparison, DedupeBy, Edition, FieldPath, Placeholder, Policy, RecoveryLookup, ValueName,
+};
+
+/// After this many keyless writes, a `dedupe_by` field that none has had is probably misspelt.
+const WRITES_TO_JUDGE: u64 = 100;
+
+/// Which of a route's `dedupe_by` fields have never had a value.
+pub struct UnseenFields {
+    writes: AtomicU64,
+    was_seen: Vec<AtomicBool>,
+}
+
+impl UnseenFields {
+    pub fn new(policy: &Policy) -> Self {
+        let fields = policy.dedupe_by.iter().flat_map(|fields| &fields.0);
+        Self { writes: AtomicU64::new(0), was_seen: fields.map(|_| false.into()).collect() }
+    }
+
+    /// Notes a keyless write. Returns a field that is still unseen, once enough have gone by.
+    pub fn note<'p>(&self, dedupe_by: &'p DedupeBy, body: &ParsedBody) -> Option<&'p FieldPath> {
+        let mut unseen = None;
+        for (choices, was_seen) in dedupe_by.0.iter().zip(&self.was_seen) {
+            if was_seen.load(Relaxed) {
+                continue;
+            }
+            match choices.iter().any(|path| body.field(path).is_some()) {
+                true => was_seen.store(true, Relaxed),
+                false => unseen = choices.first(),
+            }
+        }
+        unseen.filter(|_| self.writes.fetch_add(1, Relaxed) + 1 >= WRITES_TO_JUDGE)
+    }
+}
+
+/// Whether a setting needs fields that this body does not give it.
+pub fn lacks_fields(policy: &Policy, body: &ParsedBody, has_header_key: bool) -> bool {
+    let compare = &policy.compare;
+    let dedupes = !has_header_key && policy.dedupe_by.as_ref().is_some_and(|it| !it.0.is_empty());
+    let mut placeholders = policy.recovery.lookup.iter().flat_map(RecoveryLookup::placeholders);
+    let reads_fields = dedupes
+        || (!has_header_key && policy.key.field.is_some())
+        || policy.unique.is_some()
+        || placeholders.any(|it| matches!(it, Placeholder::Request(ValueName::Body(_))))
+        || (compare.body == BodyComparison::Canonical
+            && (!compare.ignore.is_empty() || !compare.ignore_value_case.is_empty()));
+    let by_first_scheme = dedupes && compare.edition == Edition::First;
+    let has_fields = if by_first_scheme { body.first() } else { &body.current }.has_fields;
+    reads_fields && (!has_fields || body.is_mislabelled)
+}
