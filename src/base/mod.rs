@@ -3,6 +3,7 @@
 pub mod body;
 pub mod digest;
 pub mod headers;
+pub mod memory;
 pub mod method;
 pub mod number;
 pub mod one_or_many;

@@ -20,27 +20,41 @@ pub struct Identity {
     pub key: PathBuf,
 }
 
+impl Identity {
+    fn private_key(&self) -> Result<PrivateKeyDer<'static>, String> {
+        let key = PrivateKeyDer::from_pem_slice(&read(&self.key)?);
+        key.map_err(|_| about(&self.key)("holds no unencrypted private key in PEM"))
+    }
+
+    fn unusable(&self, error: rustls::Error) -> String {
+        let (cert, key) = (self.cert.display(), self.key.display());
+        format!("{cert} and {key} are not a usable certificate and its key: {error}")
+    }
+}
+
 pub fn server(files: &Identity) -> Result<TlsAcceptor, String> {
-    let chain = certificates(&files.cert)?;
-    let key = PrivateKeyDer::from_pem_slice(&read(&files.key)?);
-    let key = key.map_err(|_| about(&files.key)("holds no unencrypted private key in PEM"))?;
+    let (chain, key) = (certificates(&files.cert)?, files.private_key()?);
     let builder = ServerConfig::builder_with_provider(default_provider().into());
     let builder = builder.with_safe_default_protocol_versions().map_err(|e| e.to_string())?;
-    let mut config =
-        builder.with_no_client_auth().with_single_cert(chain, key).map_err(|error| {
-            let (cert, key) = (files.cert.display(), files.key.display());
-            format!("{cert} and {key} are not a usable certificate and its key: {error}")
-        })?;
+    let config = builder.with_no_client_auth().with_single_cert(chain, key);
+    let mut config = config.map_err(|error| files.unusable(error))?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(config).into())
 }
 
 /// Trusts the certificates in `ca_file`, or without one the system's.
-pub fn client(ca_file: Option<&Path>) -> Result<TlsConnector, String> {
+pub fn client(ca_file: Option<&Path>, identity: Option<&Identity>) -> Result<TlsConnector, String> {
     let roots = ca_file.map_or_else(system_roots, roots)?;
     let builder = ClientConfig::builder_with_provider(default_provider().into());
     let builder = builder.with_safe_default_protocol_versions().map_err(|e| e.to_string())?;
-    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+    let builder = builder.with_root_certificates(roots);
+    let config = match identity {
+        None => builder.with_no_client_auth(),
+        Some(files) => builder
+            .with_client_auth_cert(certificates(&files.cert)?, files.private_key()?)
+            .map_err(|error| files.unusable(error))?,
+    };
+    Ok(Arc::new(config).into())
 }
 
 pub fn roots(path: &Path) -> Result<RootCertStore, String> {

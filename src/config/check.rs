@@ -35,6 +35,7 @@ pub fn settings(file: &File) -> Result<Origin, Invalid> {
     let origin = (upstream.url.clone()).ok_or_else(|| invalid("upstream.url")(missing))?;
     positive(server.body_timeout, "server.body_timeout")?;
     positive(server.header_timeout, "server.header_timeout")?;
+    require(server.max_memory.0 >= 16 << 20, "server.max_memory", "must be at least 16MiB")?;
     positive(upstream.timeout, "upstream.timeout")?;
     positive(upstream.late_timeout, "upstream.late_timeout")?;
     require(
@@ -81,6 +82,22 @@ pub fn store(store: &Store, folder: &Path) -> Result<Location, Invalid> {
     if let Some(path) = &store.ca_file {
         tls::roots(path).map_err(invalid("store.ca_file"))?;
     }
+    if let Some(files) = &store.client_cert {
+        tls::client(store.ca_file.as_deref(), Some(&files.into()))
+            .map_err(invalid("store.client_cert"))?;
+    }
+    if let Some(path) = &store.password_file {
+        require(store.password.is_none(), "store.password_file", "takes the place of `password`")?;
+        tls::read(path).map_err(invalid("store.password_file"))?;
+    }
+    let is_name = |name: &String| rustls::pki_types::DnsName::try_from(name.as_str()).is_ok();
+    require(store.server_name.iter().all(is_name), "store.server_name", "must be a host name")?;
+    let is_long = store.digest_key.iter().all(|key| key.expose().len() >= 16);
+    require(
+        is_long,
+        "store.digest_key",
+        "must have at least 16 characters; make one with `openssl rand -base64 32`",
+    )?;
     let urls = store.url.as_ref().map_or(&[][..], OneOrMany::as_slice);
     let redis = |urls: &[Secret], setting: &str| {
         let target = redis::Target::new(&store.redis(urls)).map_err(invalid(setting))?;
@@ -111,7 +128,10 @@ pub fn store(store: &Store, folder: &Path) -> Result<Location, Invalid> {
         (store.cluster, "store.cluster"),
         (store.username.is_some(), "store.username"),
         (store.password.is_some(), "store.password"),
+        (store.password_file.is_some(), "store.password_file"),
         (store.ca_file.is_some(), "store.ca_file"),
+        (store.client_cert.is_some(), "store.client_cert"),
+        (store.server_name.is_some(), "store.server_name"),
         (store.wait_replicas > 0, "store.wait_replicas"),
     ] {
         require(!is_set, setting, "needs Redis, but store.url is a path")?;

@@ -203,11 +203,12 @@ impl Sources {
 
 impl File {
     fn resolve_paths(&mut self, folder: &Path) {
-        let tls = self.server.tls.iter_mut();
+        let tls = self.server.tls.iter_mut().chain(&mut self.store.client_cert);
         let paths = (tls.flat_map(|tls| [&mut tls.cert, &mut tls.key]))
             .chain(&mut self.server.spool_dir)
             .chain(&mut self.upstream.ca_file)
-            .chain(&mut self.store.ca_file);
+            .chain(&mut self.store.ca_file)
+            .chain(&mut self.store.password_file);
         for path in paths {
             *path = folder.join(&path);
         }

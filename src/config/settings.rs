@@ -2,7 +2,7 @@
 //!
 //! The comments on settings become the JSON Schema and the configuration reference.
 
-use std::{num::NonZeroUsize, path::PathBuf};
+use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use super::{
     values::{Listen, Period, WebOrigin},
 };
 use crate::{
-    base::{one_or_many::OneOrMany, text::Secret, tls},
+    base::{memory::Memory, one_or_many::OneOrMany, text::Secret, tls},
     policy::Size,
     record::SealingKey,
     store,
@@ -50,6 +50,8 @@ section! {
         header_timeout: Period = Period::seconds(75),
         /// The most guarded writes at once, those awaiting a late answer included.
         max_in_flight: NonZeroUsize = const { NonZeroUsize::new(10_000).unwrap() },
+        /// The most that bodies, answers and parsing take in memory together. At least 16MiB.
+        max_memory: Size = Size(128 << 20),
         /// Where large guarded bodies wait; `$TMPDIR` or `/tmp` if left out.
         spool_dir: Option<PathBuf> = None,
         /// The most that large guarded bodies may take in `spool_dir` together.
@@ -93,12 +95,18 @@ section! {
         cluster: bool = false,
         /// Finds the primary through Redis Sentinel, in place of `url`.
         sentinel: Option<Sentinel> = None,
-        /// The Redis ACL user.
+        /// The user to log in as.
         username: Option<Secret> = None,
-        /// The Redis password.
+        /// Its password.
         password: Option<Secret> = None,
-        /// The CA certificates to trust for `rediss://`, in place of the system's.
+        /// A file that holds the password. It is read for each new connection.
+        password_file: Option<PathBuf> = None,
+        /// The CA certificates to trust, in place of the system's.
         ca_file: Option<PathBuf> = None,
+        /// For a server that asks for a client certificate.
+        client_cert: Option<Tls> = None,
+        /// The name in the certificate of servers that are known by an IP address.
+        server_name: Option<String> = None,
         /// Services that share a store use different namespaces.
         namespace: String = "idemproxy".into(),
         /// How long a silent proxy keeps a `running` record before it becomes `unknown`.
@@ -110,6 +118,9 @@ section! {
         /// Keys of 32 bytes in base64. Answers and checkpoints are sealed with the first, and
         /// opened with any.
         encryption_keys: Vec<SealingKey> = Vec::new(),
+        /// A secret of at least 16 characters that keys every digest, so that a stolen store or log
+        /// allows no guessing of credentials. Changing it changes every address.
+        digest_key: Option<Secret> = None,
     }
 
     pub struct Log {
@@ -157,8 +168,9 @@ impl Upstream {
 }
 
 impl Store {
-    pub fn options(&self) -> store::Options {
+    pub fn options(&self, memory: Arc<Memory>) -> store::Options {
         store::Options {
+            memory,
             namespace: self.namespace.clone(),
             timeout: self.timeout.0,
             wait_replicas: self.wait_replicas,
@@ -173,10 +185,19 @@ impl Store {
                 None => Layout::Single,
             },
             urls: urls.to_vec(),
-            username: self.username.clone(),
-            password: self.password.clone(),
+            login: self.login(),
             sentinel_password: self.sentinel.as_ref().and_then(|it| it.password.clone()),
+        }
+    }
+
+    pub(super) fn login(&self) -> store::Login {
+        store::Login {
+            username: self.username.clone().filter(|name| !name.expose().is_empty()),
+            password: self.password.clone(),
+            password_file: self.password_file.clone(),
             ca_file: self.ca_file.clone(),
+            client_cert: self.client_cert.as_ref().map(Into::into),
+            server_name: self.server_name.clone(),
         }
     }
 }

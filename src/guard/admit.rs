@@ -82,8 +82,12 @@ async fn meet_open_record<'g, S: Store, U: Upstream>(
     let mut next = guard.ledger.load::<Record>(write.id).await?;
     while let Some(found) = next {
         let record = &found.value;
-        let reply = match record::decide(record, write, request, guard.ledger.since_store_failure())
-        {
+        let reply = match record::decide(
+            record,
+            write,
+            request,
+            guard.ledger.since_store_failure(write.id),
+        ) {
             Action::Replay(answer) => guard.replay(write, record, answer)?,
             Action::Refuse(refusal) => Reply::Refused(refusal),
             Action::Recover(it) => return recovery::recover(guard, write, &found, it).await,

@@ -77,8 +77,8 @@ impl<S: Store> Ledger<S> {
         Token(self.environment.random())
     }
 
-    pub fn since_store_failure(&self) -> Option<Duration> {
-        self.store.last_failure().map(|at| at.elapsed())
+    pub fn since_store_failure(&self, id: RecordId) -> Option<Duration> {
+        self.store.last_failure(address(id)).map(|at| at.elapsed())
     }
 
     pub async fn load<T: Stored>(&self, id: RecordId) -> Result<Option<Versioned<T>>, StoreError> {

@@ -13,15 +13,13 @@ use tokio_util::task::TaskTracker;
 pub use self::lifecycle::run;
 use crate::{
     admin::Admin,
-    base::{BoxError, body::spool::Spool},
+    base::{BoxError, body::spool::Spool, memory::Memory},
     caller::Callers,
     config::{Config, Settings},
     guard::{Guard, InFlight},
     holds::{Checkpoints, Holds},
     ledger::{Ledger, System},
-    proxy::{
-        Proxy, {self},
-    },
+    proxy::{self, Proxy},
     record::Sealer,
     store::Backend,
     telemetry::Metrics,
@@ -43,7 +41,9 @@ impl App {
         let metrics = Arc::new(Metrics::new()?);
         let latency = Some(metrics.upstream_latency.clone());
         let pool = Pool::new(settings.origin.clone(), upstream.options(), latency)?;
-        let store = Backend::open(location, &settings.store.options(), metrics.clone())?;
+        let memory = Memory::new(server.max_memory.0);
+        let store =
+            Backend::open(location, &settings.store.options(memory.clone()), metrics.clone())?;
         let sealer = Sealer::new(&settings.store.encryption_keys);
         let ledger = Arc::new(Ledger::new(store.clone(), Box::new(System), sealer));
         let in_flight = InFlight::new(server.max_in_flight.get(), metrics.in_flight.clone());

@@ -13,8 +13,9 @@ use tokio::{task::JoinSet, time::sleep};
 
 use super::*;
 use crate::{
-    base::revision::revision_of,
+    base::{memory::Memory, revision::revision_of},
     config::{Config, Sources},
+    telemetry::Metrics,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -244,7 +245,7 @@ impl Place {
         let config = Config::parse(&text, &Sources::default()).unwrap();
         Backend::open(
             config.location,
-            &config.settings.store.options(),
+            &config.settings.store.options(Memory::new(128 << 20)),
             Metrics::new().unwrap().into(),
         )
     }

@@ -1,5 +1,6 @@
 //! A few atomic operations on single keys. The rules that use them are written once, in `record`.
 
+mod backend;
 #[cfg(test)]
 mod contract;
 mod health;
@@ -11,13 +12,14 @@ use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use self::{health::Health, redis::Redis, sqlite::Sqlite};
-use crate::{
-    base::{
-        digest::{CallId, RecordId},
-        revision::Revision,
-    },
-    telemetry::Metrics,
+pub use self::backend::Backend;
+use self::health::Health;
+use crate::base::{
+    digest::{CallId, RecordId},
+    memory::Memory,
+    revision::Revision,
+    text::Secret,
+    tls,
 };
 
 /// A scan returns at least this much of each value: all but the end of its answer or checkpoint.
@@ -50,10 +52,22 @@ pub trait Store: Send + Sync + 'static {
     /// One step through [`Space::Records`]. An entry that exists throughout comes at least once.
     fn scan(&self, cursor: Option<String>) -> impl StoreFuture<Page>;
 
-    /// When this process last found the store failing.
-    fn last_failure(&self) -> Option<Instant> {
+    /// When this process last found the part of the store that holds `at` failing.
+    fn last_failure(&self, _at: Address) -> Option<Instant> {
         None
     }
+}
+
+/// What each kind of store provides. It differs from [`Store`] in that it returns only the first
+/// `limit` bytes of a value, so that memory can be set aside before a large one is read.
+trait Engine {
+    fn insert(&self, at: Address, put: Put, limit: usize) -> impl StoreFuture<Option<Bytes>>;
+    fn read(&self, at: Address, limit: usize) -> impl StoreFuture<Option<Entry>>;
+    fn swap(&self, at: Address, revision: Revision, put: Option<Put>) -> impl StoreFuture<bool>;
+    fn charge(&self, at: Address, claim: CallId, amount: u64, limit: u64)
+    -> impl StoreFuture<bool>;
+    fn refund(&self, at: Address, claim: CallId) -> impl StoreFuture<()>;
+    fn scan(&self, cursor: Option<String>) -> impl StoreFuture<Page>;
 }
 
 pub trait StoreFuture<T>: Future<Output = Result<T, StoreError>> + Send {}
@@ -111,6 +125,31 @@ pub struct Options {
     /// The limit of each operation.
     pub timeout: Duration,
     pub wait_replicas: u16,
+    pub memory: Arc<Memory>,
+}
+
+/// What it takes to be let in to a server, besides its URL.
+#[derive(Clone, Default)]
+pub struct Login {
+    pub username: Option<Secret>,
+    pub password: Option<Secret>,
+    pub password_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub client_cert: Option<tls::Identity>,
+    /// What the certificate must name, where the server is known by an IP address.
+    pub server_name: Option<String>,
+}
+
+impl Login {
+    /// Reads the file anew, so that a rotated password needs no restart.
+    fn password(&self) -> Result<Option<Secret>, String> {
+        let password = match &self.password_file {
+            Some(path) => String::from_utf8_lossy(&tls::read(path)?).parse().ok(),
+            None => self.password.clone(),
+        };
+        // An empty variable is how deployments say that there is none.
+        Ok(password.filter(|password| !password.expose().is_empty()))
+    }
 }
 
 pub enum Location {
@@ -123,86 +162,6 @@ impl fmt::Display for Location {
         match self {
             Self::Embedded { path, .. } => write!(f, "embedded, in {}", path.display()),
             Self::Redis(target) => target.fmt(f),
-        }
-    }
-}
-
-/// The configured store, with each operation measured.
-#[derive(Clone)]
-pub struct Backend {
-    kind: Arc<Kind>,
-    health: Arc<Health>,
-}
-
-enum Kind {
-    Embedded(Sqlite),
-    Redis(Redis),
-}
-
-impl Backend {
-    /// Redis need not be up yet.
-    pub fn open(
-        location: Location,
-        options: &Options,
-        metrics: Arc<Metrics>,
-    ) -> Result<Self, String> {
-        let health = Health::new(metrics);
-        let kind = match location {
-            Location::Embedded { path, .. } => {
-                Kind::Embedded(Sqlite::open(&path, options, health.clone()).map_err(|cause| {
-                    format!("cannot open the store {}: {cause}", path.display())
-                })?)
-            }
-            Location::Redis(target) => Kind::Redis(Redis::new(*target, options, health.clone())),
-        };
-        Ok(Self { kind: Arc::new(kind), health })
-    }
-
-    /// Leaves the embedded store as a single file.
-    pub async fn close(&self) {
-        if let Kind::Embedded(store) = &*self.kind {
-            store.close().await;
-        }
-    }
-}
-
-macro_rules! delegate {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
-        async fn $name(&self, $($argument: $type),*) -> Result<$output, StoreError> {
-            let started = Instant::now();
-            let result = match &*self.kind {
-                Kind::Embedded(store) => store.$name($($argument),*).await,
-                Kind::Redis(store) => store.$name($($argument),*).await,
-            };
-            self.health.operated(started, result.as_ref().err());
-            result
-        }
-    )*};
-}
-
-impl Store for Backend {
-    delegate! {
-        fn insert(at: Address, put: Put) -> Option<Bytes>;
-        fn read(at: Address) -> Option<Entry>;
-        fn swap(at: Address, revision: Revision, put: Option<Put>) -> bool;
-        fn charge(at: Address, claim: CallId, amount: u64, limit: u64) -> bool;
-        fn refund(at: Address, claim: CallId) -> ();
-        fn scan(cursor: Option<String>) -> Page;
-    }
-
-    fn last_failure(&self) -> Option<Instant> {
-        self.health.last_failure()
-    }
-
-    async fn replicate(&self, at: Address, revision: Revision) -> Result<bool, StoreError> {
-        match &*self.kind {
-            Kind::Redis(store) if store.waits_for_replicas() => {
-                let started = Instant::now();
-                let result = Box::pin(store.replicate(at, revision)).await;
-                self.health.operated(started, result.as_ref().err());
-                result
-            }
-            _ => Ok(true),
         }
     }
 }

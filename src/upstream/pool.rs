@@ -54,7 +54,7 @@ impl Pool {
         options: Options,
         latency: Option<Histogram>,
     ) -> Result<Self, String> {
-        let tls = (origin.is_tls()).then(|| tls::client(options.ca_file.as_deref()));
+        let tls = (origin.is_tls()).then(|| tls::client(options.ca_file.as_deref(), None));
         let idle = Idle::new(options.idle_timeout);
         Ok(Self(Arc::new(Shared { origin, tls: tls.transpose()?, options, latency, idle })))
     }

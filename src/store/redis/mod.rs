@@ -27,7 +27,7 @@ use self::{
     topology::Topology,
 };
 use super::{
-    Address, COUNTER_TTL, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space, Store,
+    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space,
     StoreError, millis,
 };
 use crate::base::{
@@ -55,6 +55,11 @@ impl Redis {
         self.topology.wait_replicas > 0
     }
 
+    pub async fn replicate(&self, at: Address, revision: Revision) -> Result<bool, StoreError> {
+        let arguments = |script: &mut Cmd| _ = script.arg(&revision[..]);
+        self.script(Lane::Replicated, &TOUCH, at, arguments).await
+    }
+
     /// `namespace:r:id`. With no hash tag, one caller's records spread over a cluster's shards.
     fn key(&self, Address(space, id): Address) -> Vec<u8> {
         let mut digits = [0; 32];
@@ -79,8 +84,13 @@ impl Redis {
     }
 }
 
-impl Store for Redis {
-    async fn insert(&self, at: Address, put: Put) -> Result<Option<Bytes>, StoreError> {
+impl Engine for Redis {
+    async fn insert(
+        &self,
+        at: Address,
+        put: Put,
+        _limit: usize,
+    ) -> Result<Option<Bytes>, StoreError> {
         let key = self.key(at);
         let command = |form| match form {
             Form::Command => {
@@ -95,8 +105,8 @@ impl Store for Redis {
         Ok(parse::<Option<Vec<u8>>>(found)?.map(Bytes::from))
     }
 
-    async fn read(&self, at: Address) -> Result<Option<Entry>, StoreError> {
-        let whole = |script: &mut Cmd| _ = script.arg(-1);
+    async fn read(&self, at: Address, limit: usize) -> Result<Option<Entry>, StoreError> {
+        let whole = |script: &mut Cmd| _ = script.arg(limit - 1);
         let found: Option<_> = self.script(Lane::Main, &READ, at, whole).await?;
         Ok(found.map(entry))
     }
@@ -113,11 +123,6 @@ impl Store for Redis {
         };
         let is_large = put.as_ref().is_some_and(|put| put.value.len() >= FULL_BATCH);
         self.script(if is_large { Lane::Bulk } else { Lane::Main }, &SWAP, at, arguments).await
-    }
-
-    async fn replicate(&self, at: Address, revision: Revision) -> Result<bool, StoreError> {
-        let arguments = |script: &mut Cmd| _ = script.arg(&revision[..]);
-        self.script(Lane::Replicated, &TOUCH, at, arguments).await
     }
 
     async fn charge(

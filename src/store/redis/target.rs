@@ -1,13 +1,16 @@
 //! Which Redis to use, and how to open a connection to any of its nodes.
 
-use std::{fmt, path::PathBuf};
+use std::fmt;
 
 use redis::{
     Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo,
     TlsCertificates, io::tcp::TcpSettings,
 };
 
-use crate::base::{text::Secret, tls};
+use crate::{
+    base::{text::Secret, tls},
+    store::Login,
+};
 
 pub struct Target {
     pub(super) layout: Layout,
@@ -23,10 +26,8 @@ pub struct Target {
 pub struct Access {
     pub layout: Layout,
     pub urls: Vec<Secret>,
-    pub username: Option<Secret>,
-    pub password: Option<Secret>,
+    pub login: Login,
     pub sentinel_password: Option<Secret>,
-    pub ca_file: Option<PathBuf>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -45,7 +46,7 @@ impl Target {
              with any punctuation in the password percent-encoded",
         )?;
         let uses_tls = matches!(seeds[0].addr(), ConnectionAddr::TcpTls { .. });
-        if access.ca_file.is_some() && !uses_tls {
+        if access.login.ca_file.is_some() && !uses_tls {
             return Err("must be rediss:// when store.ca_file is set".into());
         }
         let from_url = match access.layout {
@@ -58,9 +59,9 @@ impl Target {
         let mut target = Self {
             layout: access.layout.clone(),
             seeds: Vec::new(),
-            data: with_credentials(from_url, &access.username, &access.password),
+            data: with_credentials(from_url, &access.login.username, &access.login.password()?),
             uses_tls,
-            ca: access.ca_file.as_deref().map(tls::read).transpose()?,
+            ca: access.login.ca_file.as_deref().map(tls::read).transpose()?,
         };
         for seed in seeds {
             let credentials = match access.layout {

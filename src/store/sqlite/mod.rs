@@ -9,7 +9,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use self::writer::Writer;
 use super::{
-    Address, COUNTER_TTL, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space, Store,
+    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space,
     StoreError, millis,
 };
 use crate::base::{
@@ -74,11 +74,16 @@ impl Sqlite {
     }
 }
 
-impl Store for Sqlite {
-    async fn insert(&self, at: Address, put: Put) -> Result<Option<Bytes>, StoreError> {
+impl Engine for Sqlite {
+    async fn insert(
+        &self,
+        at: Address,
+        put: Put,
+        limit: usize,
+    ) -> Result<Option<Bytes>, StoreError> {
         let key = self.key(at);
         let insert = move |db: &Connection, now| {
-            let found = read(db, &key, now)?;
+            let found = read(db, &key, limit, now)?;
             if found.is_none() {
                 // The row of an expired value may still be there.
                 let sql = "INSERT OR REPLACE INTO entries (key, expires, value) VALUES (?, ?, ?)";
@@ -89,9 +94,9 @@ impl Store for Sqlite {
         self.writer.run(insert).await
     }
 
-    async fn read(&self, at: Address) -> Result<Option<Entry>, StoreError> {
+    async fn read(&self, at: Address, limit: usize) -> Result<Option<Entry>, StoreError> {
         let key = self.key(at);
-        let found = self.writer.run(move |db, now| read(db, &key, now)).await?;
+        let found = self.writer.run(move |db, now| read(db, &key, limit, now)).await?;
         Ok(found.map(|(_, entry)| entry))
     }
 
@@ -103,8 +108,8 @@ impl Store for Sqlite {
     ) -> Result<bool, StoreError> {
         let key = self.key(at);
         let swap = move |db: &Connection, now| {
-            let found =
-                read(db, &key, now)?.filter(|(_, entry)| revision_of(&entry.value) == revision);
+            let found = read(db, &key, revision.len(), now)?
+                .filter(|(_, entry)| revision_of(&entry.value) == revision);
             let changed = match (found, &put) {
                 (None, _) => 0,
                 (Some((row, _)), None) => {
@@ -117,10 +122,6 @@ impl Store for Sqlite {
             Ok(changed == 1)
         };
         self.writer.run(swap).await
-    }
-
-    async fn replicate(&self, _: Address, _: Revision) -> Result<bool, StoreError> {
-        Ok(true)
     }
 
     async fn charge(
@@ -178,10 +179,15 @@ impl Store for Sqlite {
 }
 
 /// The live entry under `key`, with its row id.
-fn read(db: &Connection, key: &[u8], now: i64) -> rusqlite::Result<Option<(i64, Entry)>> {
+fn read(
+    db: &Connection,
+    key: &[u8],
+    limit: usize,
+    now: i64,
+) -> rusqlite::Result<Option<(i64, Entry)>> {
     let mut select =
-        db.prepare_cached("SELECT rowid, expires, value FROM entries WHERE key = ?")?;
-    let found = select.query_row([key], |row| Ok((row.get(0)?, entry(row, now)?)));
+        db.prepare_cached("SELECT rowid, expires, substr(value, 1, ?) FROM entries WHERE key = ?")?;
+    let found = select.query_row((limit as i64, key), |row| Ok((row.get(0)?, entry(row, now)?)));
     Ok(found.optional()?.filter(|(_, entry)| is_live(entry)))
 }
 
@@ -189,7 +195,7 @@ fn entry(row: &Row<'_>, now: i64) -> rusqlite::Result<Entry> {
     let period = |millis: i64| Duration::from_millis(millis.max(0) as u64);
     let expires: Option<i64> = row.get(1)?;
     Ok(Entry {
-        value: row.get::<_, Vec<u8>>(2)?.into(),
+        value: row.get::<_, Option<Vec<u8>>>(2)?.unwrap_or_default().into(),
         ttl_remaining: expires.map(|expires| period(expires.saturating_sub(now))),
         now: period(now),
     })
