@@ -20,6 +20,7 @@ class Fault(NamedTuple):
     file: str
     sound: str
     broken: str
+    test: str = "the_promises_hold_under_faults"
 
 
 FAULTS = [
@@ -95,6 +96,20 @@ FAULTS = [
         "write.policy().on_store_error == OnStoreError::Forward",
         "true",
     ),
+    Fault(
+        "A repair ignores tombstones",
+        "store/journal.rs",
+        "found == (Slot::Empty { tombstone: None })",
+        "found.revision().is_none()",
+        "the_promises_hold_across_a_failover",
+    ),
+    Fault(
+        "A repair forgets what its own earlier writes replaced",
+        "store/journal.rs",
+        ".take(by_revision.len() + 1)",
+        ".take(1)",
+        "the_promises_hold_across_a_failover",
+    ),
 ]
 
 
@@ -105,7 +120,7 @@ def catch(fault: Fault) -> str | None:
     if source.count(fault.sound) != 1:
         sys.exit(f"{fault.file} must have {fault.sound!r} exactly once")
     file.write_text(source.replace(fault.sound, fault.broken))
-    command = ["cargo", "test", "--locked", "--lib", "the_promises_hold_under_faults"]
+    command = ["cargo", "test", "--locked", "--lib", fault.test]
     environment = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target"), "SEEDS": "10000"}
     run = subprocess.run(command, cwd=COPY, env=environment, capture_output=True, text=True, check=False)
     file.write_text(source)

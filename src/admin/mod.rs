@@ -4,6 +4,7 @@ mod records;
 
 use std::{sync::Arc, time::Duration};
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue, Method, Request, Response, StatusCode,
@@ -19,12 +20,14 @@ use crate::{
     base::{
         body,
         body::{Body, MAX_JSON},
-        digest::{AttemptToken, Digest},
+        digest::{AttemptToken, Digest, DigestKey},
         headers,
         text::Secret,
     },
     guard::InFlight,
     holds::{AdminError, Checkpoints, Holds},
+    policy::{Mode, OnStoreError, Policy},
+    request::Routes,
     store::{Backend, StoreError},
     telemetry::Metrics,
     upstream::Pool,
@@ -42,6 +45,9 @@ pub struct Admin {
     pub holds: Holds<Backend>,
     pub checkpoints: Checkpoints<Backend>,
     pub upstream: Pool,
+    pub store: Backend,
+    pub routes: Arc<ArcSwap<Routes>>,
+    pub digest_key: DigestKey,
     pub in_flight: Arc<InFlight>,
     pub metrics: Arc<Metrics>,
 }
@@ -115,10 +121,17 @@ fn authorize(admin: &Admin, request: &HeaderMap) -> Result<(), Problem> {
     Err(Problem(StatusCode::UNAUTHORIZED, cause.into()))
 }
 
-/// Leaves the store out: when it fails it does so for every replica, and reads should go on.
+/// Leaves the store out: when it fails it does so for every replica, and reads should go on. But
+/// credentials that have never worked are this replica's own fault, and should stop its rollout.
 async fn ready(admin: &Admin) -> Handled {
+    let refuses =
+        |it: &Policy| it.mode == Mode::Enforce && it.on_store_error == OnStoreError::Reject;
     if admin.in_flight.is_draining() {
         Err(unavailable("draining"))
+    } else if admin.store.is_locked_out()
+        && admin.routes.load().iter().any(|it| refuses(&it.policy))
+    {
+        Err(unavailable("the store refuses this proxy's credentials"))
     } else if !admin.upstream.is_listening(READY_TIMEOUT).await {
         Err(unavailable("the upstream accepts no connections"))
     } else {

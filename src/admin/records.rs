@@ -14,7 +14,7 @@ use tracing::info;
 use super::{Admin, Handled, Problem, bad_request, no_content, respond, unavailable};
 use crate::{
     base::{
-        digest::{Digest, RecordId},
+        digest::{Digest, DigestKey, RecordId},
         one_or_many::OneOrMany,
     },
     ledger::Item,
@@ -83,7 +83,7 @@ struct Filter {
 }
 
 pub(super) async fn list(admin: &Admin, query: &str) -> Handled {
-    let (filter, mut next) = parse_query(query)?;
+    let (filter, mut next) = parse_query(query, admin.digest_key)?;
     let mut records = Vec::new();
     for _ in 0..MAX_STEPS {
         let items;
@@ -130,7 +130,7 @@ fn parse_id(id: &str) -> Result<RecordId, Problem> {
 }
 
 /// Returns the cursor too.
-fn parse_query(query: &str) -> Result<(Filter, Option<String>), Problem> {
+fn parse_query(query: &str, digest_key: DigestKey) -> Result<(Filter, Option<String>), Problem> {
     let (mut filter, mut cursor) = (Filter::default(), None);
     for (name, value) in query.split('&').filter_map(|pair| pair.split_once('=')) {
         let bytes: Vec<u8> = percent_decode_str(&value.replace('+', " ")).collect();
@@ -138,7 +138,10 @@ fn parse_query(query: &str) -> Result<(Filter, Option<String>), Problem> {
         match name {
             _ if bytes.is_empty() => {}
             "cursor" => cursor = Some(text),
-            "key" => filter.key_digest = Some(Key::digest_of_header(&bytes).to_string()),
+            "key" => {
+                filter.key_digest =
+                    Some(digest_key.apply(Key::digest_of_header(&bytes)).to_string())
+            }
             "key_digest" => {
                 filter.key_digest = Some(text.parse::<Digest>().map_err(bad_request)?.to_string());
             }

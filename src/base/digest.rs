@@ -4,6 +4,8 @@ use std::{fmt, str::FromStr};
 
 use sha2::{Digest as _, Sha256};
 
+use super::text::Secret;
+
 macro_rules! hex_bytes {
     ($($(#[$doc:meta])* $name:ident[$len:literal];)*) => {$(
         $(#[$doc])*
@@ -88,6 +90,28 @@ impl Hasher {
 
     pub fn finish(&mut self) -> Digest {
         Digest(self.0.finalize_reset().into())
+    }
+}
+
+/// `store.digest_key`. Without it, a digest that is stored or logged allows no guessing of what it
+/// was made from.
+#[derive(Clone, Copy, Default)]
+pub struct DigestKey(Option<Digest>);
+
+impl DigestKey {
+    pub fn new(secret: Option<&Secret>) -> Self {
+        Self(secret.map(|secret| Hasher::new("digest key").field(secret.expose()).finish()))
+    }
+
+    pub fn apply(self, digest: Digest) -> Digest {
+        Digest(self.apply_to(digest.0))
+    }
+
+    /// For a digest that has been cut short.
+    pub fn apply_to<const N: usize>(self, digest: [u8; N]) -> [u8; N] {
+        let Some(key) = self.0 else { return digest };
+        let keyed = Hasher::new("keyed").field(key.0).field(digest).finish();
+        std::array::from_fn(|index| keyed.0[index])
     }
 }
 

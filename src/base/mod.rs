@@ -8,6 +8,7 @@ pub mod method;
 pub mod number;
 pub mod one_or_many;
 pub mod outcome;
+pub mod pace;
 pub mod revision;
 pub mod socket;
 pub mod sync;

@@ -16,6 +16,7 @@ use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
+    sync::OwnedSemaphorePermit,
 };
 
 /// Copying this much into one buffer costs less than the kernel's `writev`. hyper can do that too,
@@ -31,6 +32,8 @@ pub type Recheck = Arc<AtomicBool>;
 
 pub struct Socket<S = TcpStream> {
     stream: S,
+    /// Among the connections that a listener allows. It follows the socket into a tunnel.
+    _place: Option<OwnedSemaphorePermit>,
     /// Only a connection to the upstream has one.
     recheck: Option<Recheck>,
     /// The kernel reports a reset only once. Without it, a body that was cut off could look whole.
@@ -38,9 +41,9 @@ pub struct Socket<S = TcpStream> {
 }
 
 impl<S: AsFd> Socket<S> {
-    pub fn from_client(stream: S) -> Self {
+    pub fn from_client(stream: S, place: Option<OwnedSemaphorePermit>) -> Self {
         _ = SockRef::from(&stream).set_tcp_nodelay(true);
-        Self { stream, recheck: None, was_reset: false }
+        Self { stream, _place: place, recheck: None, was_reset: false }
     }
 
     /// A server that refuses an upload early closes without reading it, which resets the
@@ -48,7 +51,7 @@ impl<S: AsFd> Socket<S> {
     /// write and a plain 401 would become an unknown outcome. So such writes are dropped, and the
     /// read that follows finds either the answer or the end of the connection.
     pub fn to_upstream(stream: S, recheck: Recheck) -> Self {
-        Self { recheck: Some(recheck), ..Self::from_client(stream) }
+        Self { recheck: Some(recheck), ..Self::from_client(stream, None) }
     }
 }
 

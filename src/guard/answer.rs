@@ -3,17 +3,19 @@
 use std::pin::pin;
 
 use bytes::Bytes;
-use http::{Response, header::CONTENT_LENGTH};
+use http::{HeaderMap, Response, StatusCode, header::CONTENT_LENGTH};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Reply, Streaming, claim::Claim};
+use self::body::spool::{ReceiveError, Spool};
+use super::{Buffered, Reply, Streaming, claim::Claim};
 use crate::{
     base::{
-        body::{Body, Collector, MAX_JSON, coding::searchable},
+        body::{self, Body, MAX_JSON, Source, coding::searchable},
         headers,
         outcome::{Code, Outcome},
     },
-    record::{Answer, AttemptOutcome, is_released_by, outcome_of_status},
+    ledger::references,
+    record::{AttemptOutcome, is_released_by, outcome_of_status},
     request::Write,
     store::Store,
     upstream::Upstream,
@@ -21,13 +23,17 @@ use crate::{
 
 /// An answer that is to be stored.
 pub struct Received {
-    pub answer: Answer,
-    /// The decoded body, for a reference to find its id in.
-    pub json: Bytes,
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    /// `None` if it is too large, or did not arrive whole.
+    pub body: Option<Buffered>,
+    /// What a reference keeps of it, as JSON.
+    pub created_id: String,
 }
 
 /// The reply carries all of the body, however much of it was read.
 pub async fn read(
+    spool: &Spool,
     claim: &mut Claim<'_, impl Store, impl Upstream>,
     write: &Write,
     mut response: Response<Body>,
@@ -47,35 +53,56 @@ pub async fn read(
     let is_searched = policy.release_if.is_some() || write.reference.is_some();
     let limit = (policy.max_size.0).max(if is_searched { MAX_JSON } else { 0 });
 
-    let (mut head, body) = response.into_parts();
-    let mut collector = Collector::new(body);
+    let (mut head, mut rest) = response.into_parts();
+    let mut receiver = spool.for_answer();
+    let mut received = Err(ReceiveError::TooLarge);
     if !headers::is_event_stream(&head.headers) {
-        let read =
-            claim.await_upstream(write, pin!(timeout_at(deadline, collector.read(limit)))).await;
-        if !matches!(read, Some(Ok(()))) {
-            collector.cut_off();
+        let receive = pin!(timeout_at(deadline, receiver.receive(&mut rest, limit, streaming.0)));
+        received = claim
+            .await_upstream(write, receive)
+            .await
+            .and_then(Result::ok)
+            .unwrap_or(Err(ReceiveError::Silent));
+    }
+    let content = receiver.finish();
+    let (whole, body) = match received {
+        Ok(()) => (Some(content.clone()), content.into_body()),
+        Err(ReceiveError::TooLarge | ReceiveError::NoRoom(_)) => {
+            head.extensions.insert(streaming);
+            (None, body::chain(content.into_body(), rest))
         }
-    }
-    // Without a length that it falls short of, an HTTP/1.0 client would take the body for whole.
-    if let Some(length) = collector.cut_off_at() {
-        head.headers.entry(CONTENT_LENGTH).or_insert((length + 1).into());
-    }
-    let (content, body) = collector.finish();
-    if content.is_none() {
-        head.extensions.insert(streaming);
-    }
-    let json = searchable(&head.headers, content.as_ref().filter(|_| is_searched));
-    if is_released_by(write, &json) {
-        return released(Response::from_parts(head, body));
-    }
-    let received = Received {
-        json: if write.reference.is_some() { json } else { Bytes::new() },
-        answer: Answer {
-            status: head.status,
-            headers: head.headers.clone(),
-            body: content.filter(|content| content.len() as u64 <= policy.max_size.0),
-        },
+        Err(ReceiveError::Silent | ReceiveError::Broken) => {
+            // Without a length that it falls short of, an HTTP/1.0 client would take it for whole.
+            head.headers.entry(CONTENT_LENGTH).or_insert((content.size() + 1).into());
+            (None, body::chain(content.into_body(), body::cut_off()))
+        }
     };
+    let mut created_id = String::new();
+    if is_searched {
+        let link = write.reference.as_ref().filter(|link| link.is_success(head.status));
+        let mut search = Box::pin(search(spool, &head.headers, whole.as_ref()));
+        let json = claim.renew_while(search.as_mut()).await.unwrap_or_default();
+        drop(search);
+        if is_released_by(write, &json) {
+            return released(Response::from_parts(head, body));
+        }
+        created_id = link.map_or(created_id, |link| references::created_id(write.id, link, &json));
+    }
+    let kept = whole.filter(|content| content.size() <= policy.max_size.0);
+    let received =
+        Received { status: head.status, headers: head.headers.clone(), body: kept, created_id };
     let reply = Reply::Forwarded(Outcome::Stored, Response::from_parts(head, body));
     (AttemptOutcome::Answered(received), reply)
+}
+
+/// The decoded body, to look for a field in at once. Empty if it is missing, damaged or too large.
+pub async fn search(spool: &Spool, headers: &HeaderMap, content: Option<&Buffered>) -> Bytes {
+    let Some(content) = content.filter(|content| content.size() <= MAX_JSON) else {
+        return Bytes::new();
+    };
+    let _reservation = match content.in_memory() {
+        Some(_) => None,
+        None => spool.memory.for_work(content.size(), 2).await.ok(),
+    };
+    searchable(headers, content.load().await.ok().as_ref())
 }

@@ -16,8 +16,9 @@ use super::{
 };
 use crate::{
     base::{
-        body::{Body, spool::Buffered},
+        body::{Body, Source, spool::Buffered},
         headers,
+        memory::{FREE, Reservation},
         outcome::{Code, Outcome, Refusal},
     },
     ledger::{quota, references},
@@ -27,6 +28,11 @@ use crate::{
     telemetry::{Gap, warn_throttled},
     upstream::{Purpose, Upstream, UpstreamError},
 };
+
+/// An answer is copied as it is loaded, sealed, encoded, and put into a command and its batch.
+const STORING_COPIES: u64 = 6;
+/// How often a store that takes a small write must refuse an answer before its body is left out.
+const REFUSALS_OF_A_BODY: u32 = 2;
 
 pub struct Attempt<'g, S, U> {
     pub guard: &'g Guard<S, U>,
@@ -47,8 +53,15 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
         let (outcome, reply) = match self.send(request, &mut client).await {
             Ok((response, deadline)) => {
                 let streaming = Streaming(guard.options_for(write).late_timeout);
-                let (outcome, reply) =
-                    answer::read(&mut self.claim, write, response, deadline, streaming).await;
+                let (outcome, reply) = answer::read(
+                    &guard.spool,
+                    &mut self.claim,
+                    write,
+                    response,
+                    deadline,
+                    streaming,
+                )
+                .await;
                 (outcome, Some(reply))
             }
             Err(SendError::MaybeSent) => (AttemptOutcome::Unknown, None),
@@ -85,7 +98,7 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             }
         });
         if stored.is_err() {
-            Box::pin(self.keep_storing(&outcome)).await;
+            Box::pin(self.keep_storing(outcome)).await;
         }
     }
 
@@ -174,20 +187,24 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
     async fn store(&mut self, outcome: &AttemptOutcome<Received>) -> Result<Change, StoreError> {
         let (guard, write) = (self.guard, self.write);
         let (ledger, link) = (&*guard.ledger, write.reference.as_ref());
+        let mut _reservation = None;
         let outcome = match outcome {
             AttemptOutcome::NotSent => AttemptOutcome::NotSent,
             AttemptOutcome::Released => AttemptOutcome::Released,
             AttemptOutcome::Unknown => AttemptOutcome::Unknown,
-            AttemptOutcome::Answered(Received { answer, json }) => {
-                if let Some(link) = link.filter(|link| link.is_success(answer.status)) {
+            AttemptOutcome::Answered(received) => {
+                if let Some(link) = link.filter(|link| link.is_success(received.status)) {
                     let winner = Reference::undecided(
                         write.id,
                         self.claim.record().meta().claim,
                         write.audience,
                     );
-                    Box::pin(references::succeed(ledger, link, &winner, json)).await?;
+                    Box::pin(references::succeed(ledger, link, &winner, &received.created_id))
+                        .await?;
                 }
-                AttemptOutcome::Answered(self.within_quota(answer).await?)
+                let answer;
+                (answer, _reservation) = self.load(received).await;
+                AttemptOutcome::Answered(self.within_quota(&answer).await?)
             }
         };
         let change = self.claim.end(&outcome).await?;
@@ -214,6 +231,21 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             _ => {}
         }
         Ok(change)
+    }
+
+    /// The answer in memory, with room for storing it. Where that cannot be had, it has no body.
+    async fn load(&mut self, received: &Received) -> (Answer, Option<Reservation>) {
+        let (mut body, mut reservation) = (received.body.as_ref(), None);
+        if let Some(size) = body.map(Buffered::size).filter(|&size| size > FREE) {
+            let mut reserving = Box::pin(self.guard.spool.memory.for_work(size, STORING_COPIES));
+            reservation = self.claim.renew_while(reserving.as_mut()).await.and_then(Result::ok);
+            body = body.filter(|_| reservation.is_some());
+        }
+        let body = match body {
+            Some(body) => body.load().await.ok(),
+            None => None,
+        };
+        (Answer { status: received.status, headers: received.headers.clone(), body }, reservation)
     }
 
     fn report_gaps(&self, answer: &StoredAnswer, change: &Change) {
@@ -245,16 +277,21 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
     }
 
     /// Keeps trying until the store takes the outcome, or the record must have expired.
-    async fn keep_storing(mut self, outcome: &AttemptOutcome<Received>) {
+    async fn keep_storing(mut self, mut outcome: AttemptOutcome<Received>) {
         let (metrics, id) = (&self.guard.metrics, self.write.id);
         let has_answer = matches!(outcome, AttemptOutcome::Answered(_));
         metrics.unstored.add(has_answer.into());
         let give_up = Instant::now() + self.claim.longest_life();
         let [mut pause, longest] = RETRY_INTERVALS;
+        let mut refusals = 0;
         let is_stored = loop {
             let is_stopping = self.claim.renew_while(pin!(sleep(pause))).await.is_none();
             let is_last = is_stopping || Instant::now() > give_up;
-            match self.store(outcome).await {
+            if let AttemptOutcome::Answered(Received { body: body @ Some(_), .. }) = &mut outcome {
+                refusals = if self.claim.renew().await.is_ok() { refusals + 1 } else { 0 };
+                body.take_if(|_| refusals > REFUSALS_OF_A_BODY);
+            }
+            match self.store(&outcome).await {
                 Ok(_) => break true,
                 Err(StoreError::Unreadable) => break false,
                 Err(_) if is_last => break false,

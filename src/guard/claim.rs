@@ -202,7 +202,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
     }
 
     /// Writes the record anew, so that a retry which has seen it lapsed cannot take it.
-    async fn renew(&mut self) -> Result<(), StoreError> {
+    pub async fn renew(&mut self) -> Result<(), StoreError> {
         let (sent, token, lease) = (Instant::now(), self.token, self.guard.options.lease);
         match self.apply(|| Event::Renewed { token, lease }).await? {
             Change::Written => self.renewed = sent,

@@ -27,17 +27,20 @@ use self::{admit::Admission, attempt::Attempt, observe::Forwarded};
 use crate::{
     base::{
         BoxError,
-        body::{Body, spool::Buffered},
+        body::{
+            Body,
+            spool::{Buffered, Spool},
+        },
         digest::{CallId, RecordId},
         outcome::{Code, Outcome, Refusal},
         sync::{SingleFlight, pinned},
     },
     ledger::Ledger,
     policy::OnStoreError,
-    record::{Answer, Record, StoredAnswer},
+    record::{Action, Answer, Record, StoredAnswer, decide},
     request::Write,
     store::{Store, StoreError},
-    telemetry::{Gap, Metrics},
+    telemetry::{Gap, Metrics, warn_throttled},
     upstream,
     upstream::Upstream,
 };
@@ -48,6 +51,7 @@ const MAX_WATCHED_CLAIMS: usize = 10_000;
 pub struct Guard<S, U> {
     ledger: Arc<Ledger<S>>,
     upstream: U,
+    spool: Spool,
     options: Options,
     metrics: Arc<Metrics>,
     abandoned: CancellationToken,
@@ -102,12 +106,14 @@ impl<S: Store, U: Upstream> Guard<S, U> {
     pub fn new(
         ledger: Arc<Ledger<S>>,
         upstream: U,
+        spool: Spool,
         options: Options,
         metrics: Arc<Metrics>,
     ) -> Self {
         Self {
             ledger,
             upstream,
+            spool,
             options,
             metrics,
             abandoned: CancellationToken::new(),
@@ -125,8 +131,33 @@ impl<S: Store, U: Upstream> Guard<S, U> {
             }
             Ok(Admission::Answered(reply)) => client.reply(reply),
             Ok(Admission::Unclaimed(it)) => Box::pin(it.run(self, write, request, client)).await,
-            Err(_) => client.reply(Reply::Refused(Code::StoreUnavailable.about(write.id))),
+            Err(error) => client.reply(self.refuse_for(write, &error)),
         }
+    }
+
+    /// For a write that there is no room to send. It changes nothing in the store.
+    pub async fn replay_only(&self, write: &Write, request: &HeaderMap) -> Reply {
+        let overloaded = || Reply::Refused(Code::Overloaded.into());
+        let Ok(Some(found)) = self.ledger.load::<Record>(write.id).await else {
+            return overloaded();
+        };
+        match decide(&found.value, write, request, None) {
+            Action::Replay(answer) => self
+                .replay(write, &found.value, answer)
+                .unwrap_or_else(|error| self.refuse_for(write, &error)),
+            Action::Refuse(refusal) => Reply::Refused(refusal),
+            Action::Wait | Action::MarkUnknown | Action::Recover(_) => {
+                Reply::Refused(Code::Overloaded.about(write.id))
+            }
+        }
+    }
+
+    fn refuse_for(&self, write: &Write, error: &StoreError) -> Reply {
+        if matches!(error, StoreError::Unreadable) {
+            self.metrics.unreadable.inc();
+            warn_throttled!(record = %write.id, "a record cannot be read: store.encryption_keys lacks the key that sealed it, or a later release wrote it");
+        }
+        Reply::Refused(Code::StoreUnavailable.about(write.id))
     }
 
     /// Runs `forward` at once, whatever the store says or does. Also returns what enforcing would

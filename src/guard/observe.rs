@@ -5,10 +5,12 @@ use std::time::Duration;
 use http::{HeaderMap, Response};
 use tokio::time::timeout;
 
-use super::Guard;
+use self::body::spool::{ReceiveError, Spool};
+use super::{Guard, answer};
 use crate::{
     base::{
-        body::{Body, Collector, MAX_JSON, coding::searchable},
+        body,
+        body::{Body, MAX_JSON},
         headers,
         outcome::{Code, Outcome, Refusal},
     },
@@ -39,7 +41,8 @@ pub async fn observe(
         Ok(None) => {
             let is_released = match &mut forwarded {
                 Ok(response) => {
-                    would_release(write, response, guard.options_for(write).timeout).await
+                    would_release(&guard.spool, write, response, guard.options_for(write).timeout)
+                        .await
                 }
                 Err(refusal) => refusal.code == Code::UpstreamUnreachable,
             };
@@ -52,7 +55,12 @@ pub async fn observe(
     (caught, forwarded)
 }
 
-async fn would_release(write: &Write, response: &mut Response<Body>, time_limit: Duration) -> bool {
+async fn would_release(
+    spool: &Spool,
+    write: &Write,
+    response: &mut Response<Body>,
+    time_limit: Duration,
+) -> bool {
     if let Some(outcome) = outcome_of_status::<()>(write, response.status()) {
         return outcome == AttemptOutcome::Released;
     }
@@ -60,9 +68,15 @@ async fn would_release(write: &Write, response: &mut Response<Body>, time_limit:
     {
         return false;
     }
-    let mut collector = Collector::new(std::mem::take(response.body_mut()));
-    _ = timeout(time_limit, collector.read(MAX_JSON)).await;
-    let content;
-    (content, *response.body_mut()) = collector.finish();
-    is_released_by(write, &searchable(response.headers(), content.as_ref()))
+    let (mut rest, mut receiver) = (std::mem::take(response.body_mut()), spool.for_answer());
+    let received = timeout(time_limit, receiver.receive(&mut rest, MAX_JSON, time_limit)).await;
+    let content = receiver.finish();
+    let whole = matches!(received, Ok(Ok(()))).then(|| content.clone());
+    *response.body_mut() = match received {
+        Ok(Ok(())) => content.into_body(),
+        Ok(Err(ReceiveError::Broken)) => body::chain(content.into_body(), body::cut_off()),
+        _ => body::chain(content.into_body(), rest),
+    };
+    let headers = response.headers().clone();
+    is_released_by(write, &answer::search(spool, &headers, whole.as_ref()).await)
 }

@@ -90,7 +90,8 @@ async fn adopt(
     let (ledger, record, policy) = (&*guard.ledger, &found.value, write.policy());
     if let Some(link) = &write.reference {
         let winner = Reference::undecided(write.id, record.meta().claim, write.audience);
-        references::succeed(ledger, link, &winner, &json).await?;
+        references::succeed(ledger, link, &winner, &references::created_id(write.id, link, &json))
+            .await?;
     }
     let fits = json.len() as u64 <= policy.response.max_size.0;
     let media_type = HeaderValue::from_static("application/json");

@@ -89,7 +89,13 @@ impl<S: Store> Holds<S> {
             if let Some(link) = link.filter(|link| link.is_success(answer.status)) {
                 let json = searchable(&answer.headers, answer.body.as_ref());
                 let winner = Reference::undecided(id, meta.claim, Audience::default());
-                references::succeed(ledger, link, &winner, &json).await?;
+                references::succeed(
+                    ledger,
+                    link,
+                    &winner,
+                    &references::created_id(id, link, &json),
+                )
+                .await?;
             }
             let put = next.map(|next| ledger.prepare(next).1);
             if ledger.swap(address(id), found.revision, put).await? {

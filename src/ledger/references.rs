@@ -3,24 +3,21 @@
 use super::{Ledger, MAX_ROUNDS, address, contended};
 use crate::{
     base::digest::{CallId, RecordId},
-    record::{Record, Reference, created_id, reference::HolderStatus},
+    policy::select,
+    record::{Record, Reference, reference::HolderStatus},
     request::ReferenceLink,
     store::{Store, StoreError},
     telemetry::warn_throttled,
 };
 
-/// Notes that `winner` has succeeded with this answer, unless a success is noted already.
+/// Notes that `winner` has succeeded and created `id`, unless a success is noted already.
 pub async fn succeed(
     ledger: &Ledger<impl Store>,
     link: &ReferenceLink,
     winner: &Reference,
-    json: &[u8],
+    id: &str,
 ) -> Result<(), StoreError> {
-    let (at, id) = (link.address, created_id(link, json));
-    if let (None, Some(field)) = (&id, &link.id_field) {
-        warn_throttled!(record = %winner.record(), %field, "`unique.id` finds nothing in an answer; duplicates will be shown a null id");
-    }
-    let id = id.as_deref().unwrap_or("null");
+    let at = link.address;
     for _ in 0..MAX_ROUNDS {
         let Some(found) = ledger.load::<Reference>(at).await? else {
             // Only a read tells the store's time, so there must be something to read.
@@ -38,6 +35,16 @@ pub async fn succeed(
         }
     }
     Err(contended())
+}
+
+/// What the reference of `record` keeps of its answer, as JSON.
+pub fn created_id(record: RecordId, link: &ReferenceLink, json: &[u8]) -> String {
+    let Some(field) = &link.id_field else { return "null".into() };
+    let id = select(json, Some(field)).found().map(|id| id.get().to_owned());
+    id.unwrap_or_else(|| {
+        warn_throttled!(%record, %field, "`unique.id` finds nothing in an answer; duplicates will be shown a null id");
+        "null".into()
+    })
 }
 
 /// Removes a reference that `claim` left undecided.

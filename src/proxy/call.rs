@@ -6,28 +6,20 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header::ACCEPT_ENCODING};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Proxy, cors::LookupReply, intake::Rejection, read_on};
+use super::{Proxy, cors::LookupReply, intake::Rejection, read_on, replay};
 use crate::{
     base::{
         body,
-        body::{Body, bare, coding::Coding},
+        body::{Body, bare},
         digest::{CallId, CallerId, Digest, RecordId},
-        headers,
         outcome::{Code, Outcome},
     },
-    guard::{Client, Replay, Reply, Ticket},
+    guard::{Client, Reply, Ticket},
     ledger::{Environment, System},
     policy::Policy,
-    record::Answer,
     request::Matched,
     telemetry::CallLine,
 };
-
-/// A stored answer that decodes to more than this is replayed as it is.
-const MAX_DECODED: u64 = 32 << 20;
-const OF_THE_ENCODED_BODY: [&str; 5] =
-    ["content-encoding", "content-digest", "repr-digest", "digest", "content-md5"];
-const TRUE: HeaderValue = HeaderValue::from_static("true");
 
 pub struct Call {
     pub proxy: Arc<Proxy>,
@@ -88,30 +80,6 @@ impl Call {
             _ = sender.send(response);
         }
     }
-
-    fn replay(&self, Replay { answer, recovered, .. }: Replay) -> Response<Body> {
-        let Answer { status, mut headers, mut body } = answer;
-        let coding = Coding::of(&headers);
-        if coding != Coding::Identity
-            && !coding.is_accepted_by(&self.accept_encoding)
-            && let Some(decoded) = body.as_ref().and_then(|it| coding.decode(it, MAX_DECODED))
-        {
-            for name in OF_THE_ENCODED_BODY {
-                headers.remove(name);
-            }
-            body = Some(decoded);
-        }
-        headers.insert(headers::REPLAYED, TRUE);
-        if recovered {
-            headers.insert(headers::RECOVERED, TRUE);
-        }
-        if body.is_none() {
-            headers.insert(headers::BODY_OMITTED, TRUE);
-        }
-        let mut response = Response::new(body::full(body.unwrap_or_default()));
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
-        response
-    }
 }
 
 impl Client for Call {
@@ -124,7 +92,11 @@ impl Client for Call {
         }
         let (outcome, original, response) = match reply {
             Reply::Forwarded(outcome, response) => (outcome, None, response),
-            Reply::Replay(outcome, replay) => (outcome, Some(replay.original), self.replay(replay)),
+            Reply::Replay(outcome, replay) => (
+                outcome,
+                Some(replay.original),
+                replay::respond(replay, &self.accept_encoding, &self.matched.route),
+            ),
             Reply::Refused(it) => {
                 if it.code == Code::OutcomeUnknown && it.record.is_some() {
                     self.proxy.metrics.held.inc();

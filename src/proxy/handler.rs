@@ -26,7 +26,7 @@ use super::{
     cors::Cors,
     forwarding::{self, Peer},
     intake::{Intake, Rejection},
-    pass,
+    pass, replay,
 };
 use crate::{
     base::{
@@ -40,6 +40,8 @@ use crate::{
     policy::{Mode, Policy},
     request::{Key, Matched, Route},
 };
+
+const LARGE_HEAD: usize = 16 << 10;
 
 enum Flow {
     HeadTooLarge,
@@ -90,7 +92,7 @@ pub fn handle(
     let started = Instant::now();
     let is_http1 = request.version() < Version::HTTP_2;
     // hyper holds a head to its limit only if it arrives in pieces.
-    let is_too_large = head_size(&request) > MAX_HEAD;
+    let head_size = head_size(&request);
     let method = method::parse(request.method().as_str());
     let is_write = method.as_ref().is_some_and(method::is_write);
     let wants_upgrade = forwarding::prepare(&mut request, peer, is_write);
@@ -107,7 +109,7 @@ pub fn handle(
     let upgrade = is_upgrade.then(|| hyper::upgrade::on(&mut request));
     let request = request.map(body::boxed);
     let flow = match matched {
-        _ if is_too_large => Flow::HeadTooLarge,
+        _ if head_size > MAX_HEAD => Flow::HeadTooLarge,
         Some(matched) if is_guarded => {
             let mode = matched.route.policy.mode;
             let (call, answer) = Call::new(proxy.clone(), matched, request.headers(), started);
@@ -127,7 +129,7 @@ pub fn handle(
                 proxy.count_rejected(true, "message head is too large");
                 bare(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE)
             }
-            Flow::Guarded(guarded) => guarded.await,
+            Flow::Guarded(guarded) => replay::finish(&proxy, guarded.await).await,
             Flow::Through(_, request) if request.method() == Method::CONNECT => {
                 bare(StatusCode::NOT_IMPLEMENTED)
             }
@@ -140,7 +142,8 @@ pub fn handle(
             cors.apply(&mut response);
         }
         // Sends clients that keep connections open to the replicas that are staying.
-        if is_http1 && proxy.in_flight.is_draining() && !is_upgrade {
+        // A connection would also keep the room for a large head for as long as it lives.
+        if is_http1 && !is_upgrade && (proxy.in_flight.is_draining() || head_size > LARGE_HEAD) {
             (response.headers_mut()).insert(CONNECTION, HeaderValue::from_static("close"));
         }
         Ok(response)
@@ -163,6 +166,11 @@ fn may_be_guarded(matched: &Matched, request: &HeaderMap) -> bool {
 async fn enforce(mut call: Call, request: Request<Body>) {
     let (proxy, mut intake) = (call.proxy.clone(), Intake::new(request));
     match intake.examine(&mut call).await {
+        Ok(Some(write)) if call.ticket.is_none() => {
+            let request = intake.into_buffered();
+            let reply = Box::pin(proxy.guard.replay_only(&write, request.headers())).await;
+            call.reply(reply);
+        }
         Ok(Some(write)) => proxy.guard.run(&write, intake.into_buffered(), call).await,
         Ok(None) => Box::pin(pass_keyless(call, intake)).await,
         Err(rejection) => {
@@ -191,7 +199,9 @@ async fn observe(mut call: Call, request: Request<Body>) {
     let route = call.matched.route.clone();
     let forward = pass::forward(&proxy, &route, request, None);
     let (caught, forwarded) = match examined {
-        Ok(Some(write)) => proxy.guard.observe(&write, &headers, forward).await,
+        Ok(Some(write)) if call.ticket.is_some() => {
+            proxy.guard.observe(&write, &headers, forward).await
+        }
         Err(Rejection::Refused(refusal)) if refusal.code == Code::KeyRequired => {
             (Some(Outcome::WouldKeyRequired), forward.await)
         }

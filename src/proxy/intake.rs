@@ -1,6 +1,6 @@
 //! Takes in a write that may be guarded: its key, its body and its caller.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
@@ -30,8 +30,10 @@ use crate::{
     upstream::PrivateConnection,
 };
 
-/// Bytes of large bodies that may be parsed at once. Parsing takes a few times a body's size.
-pub const PARSING_BUDGET: u32 = 24 << 20;
+/// Parsing takes about this many times a body's size.
+const PARSING_COPIES: u64 = 2;
+/// What a compressed body is first assumed to decode to.
+const LIKELY_DECODED: u64 = 1 << 20;
 /// Up to this size, a body is parsed on the thread that serves it, in well under a millisecond.
 const SMALL_BODY: u64 = 64 << 10;
 const PURGE_ABOVE: u64 = 4 << 20;
@@ -76,7 +78,7 @@ impl Intake {
         if key.is_none() && is_key_required && policy.key.field.is_none() {
             return Err(missing_key(&policy.key).into());
         }
-        call.ticket = Some(proxy.in_flight.enter().ok_or(Code::Overloaded)?);
+        call.ticket = proxy.in_flight.enter();
         self.receive(proxy, policy).await?;
         let body = self.read(proxy, route).await?;
         let report = |gap, about: &dyn fmt::Display| proxy.metrics.gap(&route.counters, gap, about);
@@ -102,8 +104,8 @@ impl Intake {
         if caller.is_unstable {
             report(Gap::SignedCaller, &call.id);
         }
-        let (namespace, key) = (&proxy.options.namespace, key.as_ref());
-        let write = Write::new(namespace, matched, call.id, &self.head, &body, caller, key);
+        let (realm, key) = (&proxy.options.realm, key.as_ref());
+        let write = Write::new(realm, matched, call.id, &self.head, &body, caller, key);
         call.identity = write.as_ref().map(|it| (it.id, it.caller, it.key));
         Ok(write)
     }
@@ -111,8 +113,9 @@ impl Intake {
     async fn receive(&mut self, proxy: &Proxy, policy: &Policy) -> Result<(), Rejection> {
         let (limit, silence) = (policy.max_body.0, proxy.options.body_timeout);
         let body = self.unread.get_or_insert_default();
-        let received;
-        (self.buffered, received) = proxy.spool.receive(body, limit, silence).await;
+        let mut receiver = proxy.spool.for_upload();
+        let received = receiver.receive(body, limit, silence).await;
+        self.buffered = receiver.finish();
         received.map_err(|error| match error {
             ReceiveError::TooLarge => too_large(policy),
             ReceiveError::Silent => Code::BodyTimeout.into(),
@@ -140,7 +143,7 @@ impl Intake {
             is_small.then(|| read_body(route, &format, &self.buffered, limit.min(SMALL_BODY)));
         let reading = match quick {
             Some(Ok(reading)) => Ok(reading),
-            _ => Box::pin(self.read_large(proxy, route.clone(), format)).await,
+            _ => Box::pin(self.read_large(proxy, route, format)).await,
         };
         reading.map_err(|error| match error {
             ReadError::TooLarge => too_large(&route.policy),
@@ -148,31 +151,48 @@ impl Intake {
         })
     }
 
-    /// Parses on another thread, and only so much at once.
     async fn read_large(
         &mut self,
         proxy: &Proxy,
-        route: Arc<Route>,
+        route: &Arc<Route>,
         format: Format,
     ) -> Result<ParsedBody, ReadError> {
-        let limit = route.policy.max_body.0;
-        let size = if format.is_compressed() { limit } else { self.buffered.size() };
-        let weight = size.min(PARSING_BUDGET.into()) as u32;
-        let permit = proxy.parsing.clone().acquire_many_owned(weight).await;
-        let body = Arc::new(std::mem::take(&mut self.buffered));
-        let lent = body.clone();
+        let (format, limit) = (Arc::new(format), route.policy.max_body.0);
+        if !format.is_compressed() {
+            return self.read_within(proxy, route.clone(), format, self.buffered.size()).await;
+        }
+        match self
+            .read_within(proxy, route.clone(), format.clone(), limit.min(LIKELY_DECODED))
+            .await
+        {
+            Err(ReadError::TooLarge) if limit > LIKELY_DECODED => {
+                self.read_within(proxy, route.clone(), format, limit).await
+            }
+            read => read,
+        }
+    }
+
+    /// Parses on another thread, once there is memory for `size` decoded bytes.
+    async fn read_within(
+        &mut self,
+        proxy: &Proxy,
+        route: Arc<Route>,
+        format: Arc<Format>,
+        size: u64,
+    ) -> Result<ParsedBody, ReadError> {
+        let reservation =
+            proxy.spool.memory.for_work(size, PARSING_COPIES).await.map_err(io::Error::other)?;
+        let body = self.buffered.clone();
         let reading = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
-            let reading = read_body(&route, &format, &*lent, limit);
+            let reading = read_body(&route, &format, &body, size);
             // The allocator would keep this body's pages for a while, on top of the next one's.
             if size > PURGE_ABOVE {
                 mimalloc::collect(true);
             }
+            drop(reservation);
             reading
         });
-        let reading = reading.await;
-        self.buffered = Arc::into_inner(body).unwrap_or_default();
-        reading.map_err(std::io::Error::from)?
+        reading.await.map_err(io::Error::from)?
     }
 
     pub fn into_buffered(self) -> Request<Buffered> {
@@ -219,7 +239,7 @@ fn too_large(policy: &Policy) -> Rejection {
 }
 
 fn no_room(error: &std::io::Error) -> Rejection {
-    warn_throttled!(%error, "cannot hold a large body in server.spool_dir");
+    warn_throttled!(%error, "no room for a large body in memory or in server.spool_dir");
     let cause = "There is no room for this body now.";
     Code::Overloaded.because(cause.into()).into()
 }

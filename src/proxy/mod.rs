@@ -9,19 +9,19 @@ mod intake;
 mod pass;
 mod read_on;
 mod refusal;
+mod replay;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
-use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-pub use self::{forwarding::Peer, handler::handle, intake::PARSING_BUDGET};
+pub use self::{forwarding::Peer, handler::handle};
 use crate::{
     base::body::spool::Spool,
     caller::Callers,
     guard::{Guard, InFlight},
-    request::Routes,
+    request::{Realm, Routes},
     store::Backend,
     telemetry::{LogFormat, Metrics, warn_throttled},
     upstream::Pool,
@@ -33,13 +33,11 @@ pub const MAX_HEAD: usize = 64 << 10;
 /// What all requests share.
 pub struct Proxy {
     pub options: Options,
-    pub routes: ArcSwap<Routes>,
+    pub routes: Arc<ArcSwap<Routes>>,
     pub guard: Guard<Backend, Pool>,
     pub upstream: Pool,
     pub callers: Callers,
     pub spool: Spool,
-    /// What is left of [`PARSING_BUDGET`].
-    pub parsing: Arc<Semaphore>,
     pub in_flight: Arc<InFlight>,
     /// Client connections, and the tunnels that some of them become.
     pub connections: TaskTracker,
@@ -47,7 +45,7 @@ pub struct Proxy {
 }
 
 pub struct Options {
-    pub namespace: String,
+    pub realm: Realm,
     pub body_timeout: Duration,
     pub upstream_timeout: Duration,
     /// As browsers send them, or `*`.

@@ -32,7 +32,7 @@ pub use self::{
     encoding::Unreadable,
     format::{Expiry, Stored},
     lookup::LookupResult,
-    outcome::{AttemptOutcome, created_id, is_released_by, outcome_of_status},
+    outcome::{AttemptOutcome, is_released_by, outcome_of_status},
     reference::Reference,
     seal::{Payload, Sealer, SealingKey},
     transition::{Conflict, Event},

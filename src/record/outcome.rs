@@ -4,7 +4,7 @@ use http::StatusCode;
 
 use crate::{
     policy::{Statuses, is_set, select},
-    request::{ReferenceLink, Write},
+    request::Write,
 };
 
 /// What became of an attempt. `A` is its answer, as it was received or as it is stored.
@@ -33,9 +33,4 @@ pub fn outcome_of_status<A>(write: &Write, status: StatusCode) -> Option<Attempt
 pub fn is_released_by(write: &Write, json: &[u8]) -> bool {
     let field = write.policy().response.release_if.as_ref();
     field.and_then(|field| select(json, Some(field)).found()).is_some_and(is_set)
-}
-
-/// The id that an answer's body gives a reference, as JSON. `None` if `unique.id` finds nothing.
-pub fn created_id(link: &ReferenceLink, json: &[u8]) -> Option<String> {
-    Some(select(json, Some(link.id_field.as_ref()?)).found()?.get().to_owned())
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     base::{
-        digest::{Digest, Hasher, ShortDigest},
+        digest::{Digest, DigestKey, Hasher, ShortDigest},
         text::fits_wildcard,
     },
     policy::ComparePolicy,
@@ -160,7 +160,7 @@ impl Audience {
 pub struct RawRequest(Digest);
 
 impl RawRequest {
-    pub fn new(head: &Parts, body: &ParsedBody) -> Self {
+    pub fn new(head: &Parts, body: &ParsedBody, key: DigestKey) -> Self {
         let mut hasher = Hasher::new("raw");
         hasher.field(head.uri.path_and_query().map_or("", PathAndQuery::as_str));
         // The same bytes mean something else under another label.
@@ -170,7 +170,7 @@ impl RawRequest {
         for (name, value) in overrides(&head.headers) {
             hasher.field(name).field(value);
         }
-        Self(hasher.field("").stream(&body.raw.0).finish())
+        Self(key.apply(hasher.field("").stream(&body.raw.0).finish()))
     }
 
     pub fn within(self, scope: &Scope, request: &HeaderMap) -> ShortDigest {

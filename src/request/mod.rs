@@ -33,5 +33,5 @@ pub use self::{
     media_type::Format,
     reading::{ParsedBody, ReadError, Reading, read_body},
     router::{Matched, Route, Routes},
-    write::{Question, ReferenceLink, Write},
+    write::{Question, Realm, ReferenceLink, Write},
 };

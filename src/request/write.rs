@@ -13,7 +13,7 @@ use super::{
     values::{Values, site},
 };
 use crate::{
-    base::digest::{CallId, CallerId, Digest, Hasher, RecordId, ShortDigest},
+    base::digest::{CallId, CallerId, Digest, DigestKey, Hasher, RecordId, ShortDigest},
     policy::{
         Edition, FieldPath, HostComparison, Placeholder, Policy, RecoveryLookup, scalar_text,
         select,
@@ -23,7 +23,15 @@ use crate::{
 /// A record keeps this much of its method and path, which only operators read.
 const MAX_REQUEST_LINE: usize = 1024;
 
+/// What sets one service's addresses apart from another's.
+#[derive(Clone)]
+pub struct Realm {
+    pub namespace: String,
+    pub key: DigestKey,
+}
+
 pub struct Write {
+    digest_key: DigestKey,
     pub route: Arc<Route>,
     pub call: CallId,
     pub id: RecordId,
@@ -67,15 +75,17 @@ impl ReferenceLink {
 impl Write {
     /// `None` if the write has no key and its route has nothing to stand in for one.
     pub fn new(
-        namespace: &str,
+        Realm { namespace, key: digest_key }: &Realm,
         matched: &Matched,
         call: CallId,
         head: &Parts,
         body: &ParsedBody,
-        caller: Caller,
+        mut caller: Caller,
         key: Option<&Key>,
     ) -> Option<Self> {
-        let route = &matched.route;
+        let (route, digest_key) = (&matched.route, *digest_key);
+        let keyed = |digest: ShortDigest| ShortDigest(digest_key.apply_to(digest.0));
+        caller.id.0 = digest_key.apply_to(caller.id.0);
         let (policy, compare) = (&route.policy, &route.policy.compare);
         let scope = Scope::new(compare, caller.is_anonymous);
         let head_digest = HeadDigest::new(route, head, &scope);
@@ -87,6 +97,8 @@ impl Write {
                 ("keyless", if is_first { digests.first } else { digests.current }, digests)
             }
         };
+        let [key_digest, first_digest, digest] =
+            [key_digest, digests.first, digests.current].map(|it| digest_key.apply(it));
         let address = |kind, name: &str, value: Digest| {
             let mut hasher = Hasher::new(kind);
             hasher.field(namespace).field(caller.id.0).field(name).stream(&value.0);
@@ -100,15 +112,18 @@ impl Write {
         let id = address(kind, &request_line, key_digest);
         request_line.truncate(request_line.floor_char_boundary(MAX_REQUEST_LINE));
 
-        let raw = key.map(|_| RawRequest::new(head, body));
+        let raw = key.map(|_| RawRequest::new(head, body, digest_key));
         let fingerprint = Fingerprint {
             scheme: Scheme::CURRENT,
-            digest: digests.current,
+            digest,
             raw: raw.map(|raw| raw.within(&scope, &head.headers)),
             scope,
-            site: compare.host.is_none().then(|| Site::of(&head.headers)),
+            site: compare
+                .host
+                .is_none()
+                .then(|| Site(digest_key.apply_to(Site::of(&head.headers).0))),
             connection: caller.connection,
-            signature: caller.signature,
+            signature: caller.signature.map(keyed),
         };
         let reference = policy.unique.as_ref().and_then(|unique| {
             Some(ReferenceLink {
@@ -130,14 +145,18 @@ impl Write {
             id,
             caller: caller.id,
             key: key_digest,
-            first_digest: digests.first,
+            first_digest,
+            digest_key,
             raw,
             request_line: request_line.into(),
             is_correctable: key.is_none()
                 || !body.current.well_formed
                 || caller.signature.is_some(),
             audience: match reference {
-                Some(_) => Audience::new(&fingerprint, &head.headers, key.is_some()),
+                Some(_) => {
+                    let audience = Audience::new(&fingerprint, &head.headers, key.is_some());
+                    Audience { digest: audience.digest.map(keyed), ..audience }
+                }
                 None => Audience::default(),
             },
             fingerprint,
@@ -202,7 +221,7 @@ impl Write {
         for value in self.lookup_values.iter().flatten() {
             hasher.field(value);
         }
-        Some(ShortDigest(hasher.finish().short()))
+        Some(ShortDigest(self.digest_key.apply(hasher.finish()).short()))
     }
 
     /// The recovery lookup of this write, or which of its placeholders has no value.

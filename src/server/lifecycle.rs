@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::{
     App,
-    listener::{Handled, Handler, Listener, bind},
+    listener::{Handled, Handler, Limits, Listener, bind},
     reload,
 };
 use crate::{
@@ -33,6 +33,8 @@ const MAX_BLOCKING_THREADS: usize = 16;
 /// With many more, all requests take each step together, and the proxy and Redis wait for each other
 /// in turn.
 const EVENTS_PER_TICK: usize = 32;
+/// Descriptors that are left for the store, the admin port and the runtime.
+const OWN_FILES: usize = 64;
 /// How long answers get to reach their clients once everything is stored.
 const LAST_ANSWERS: Duration = Duration::from_millis(500);
 /// By then busy clients have been told to leave by an answer, which loses no race with a request.
@@ -119,10 +121,14 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
     info!("the store is {store}");
     announce(&app, is_default_store);
 
-    let time_limit = server.header_timeout.0;
-    let admin = Listener::start(admin, app.admin.clone(), None, time_limit, TaskTracker::new());
+    let (header_timeout, write_timeout) = (server.header_timeout.0, server.body_timeout.0);
+    let files = rlimit::Resource::NOFILE.get_soft()?.min(1 << 24) as usize;
+    // A client may need a connection to the upstream, and now and then a file in the spool.
+    let max_connections = (files.saturating_sub(OWN_FILES.min(files / 2)) * 2 / 5).max(1);
+    let limits = Limits { header_timeout, write_timeout, max_connections };
+    let admin = Listener::start(admin, app.admin.clone(), None, limits, TaskTracker::new());
     let proxy =
-        Listener::start(proxy, app.proxy.clone(), tls, time_limit, app.proxy.connections.clone());
+        Listener::start(proxy, app.proxy.clone(), tls, limits, app.proxy.connections.clone());
     tokio::spawn(shed_idle(app.clone(), proxy.clone()));
     tokio::select! {
         _ = terminate.recv() => {}

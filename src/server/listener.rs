@@ -23,14 +23,15 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::{TcpListener, TcpSocket},
+    sync::Semaphore,
     time::{Instant, sleep, timeout, timeout_at},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    base::{body::Body, socket::Socket},
+    base::{body::Body, pace::Paced, socket::Socket},
     proxy::{MAX_HEAD, Peer},
     telemetry::warn_throttled,
 };
@@ -69,13 +70,22 @@ pub trait Handler: Send + Sync + 'static {
 pub struct Listener<H> {
     handler: H,
     http: Builder<TokioExecutor>,
-    header_timeout: Duration,
+    limits: Limits,
     pub tls: ArcSwapOption<TlsAcceptor>,
     /// Closes the socket, and each connection after its current requests.
     pub stop: CancellationToken,
     /// A child of `stop`, for the connections that were opened since the last `shed`.
     generation: ArcSwap<CancellationToken>,
     connections: TaskTracker,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub header_timeout: Duration,
+    /// How long a client may read nothing while bytes wait for it.
+    pub write_timeout: Duration,
+    /// Further clients wait in the backlog.
+    pub max_connections: usize,
 }
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -93,19 +103,19 @@ impl<H: Handler> Listener<H> {
         socket: TcpListener,
         handler: H,
         tls: Option<TlsAcceptor>,
-        header_timeout: Duration,
+        limits: Limits,
         connections: TaskTracker,
     ) -> Arc<Self> {
         let mut http = Builder::new(TokioExecutor::new());
         http.http1()
             .timer(TokioTimer::new())
-            .header_read_timeout(header_timeout)
+            .header_read_timeout(limits.header_timeout)
             .max_buf_size(MAX_BUFFER as usize)
             .preserve_header_case(true)
             .title_case_headers(true);
         http.http2()
             .timer(TokioTimer::new())
-            .keep_alive_interval(header_timeout)
+            .keep_alive_interval(limits.header_timeout)
             .max_header_list_size(MAX_BUFFER)
             .max_send_buf_size(MAX_BUFFER as usize)
             .max_concurrent_streams(MAX_STREAMS)
@@ -115,7 +125,7 @@ impl<H: Handler> Listener<H> {
         let listener = Arc::new(Self {
             handler,
             http,
-            header_timeout,
+            limits,
             tls: ArcSwapOption::from_pointee(tls),
             generation: ArcSwap::from_pointee(stop.child_token()),
             stop,
@@ -138,9 +148,18 @@ impl<H: Handler> Listener<H> {
     }
 
     async fn accept(self: Arc<Self>, socket: TcpListener) {
-        while let Some(accepted) = self.stop.run_until_cancelled(socket.accept()).await {
+        let places = Arc::new(Semaphore::new(self.limits.max_connections));
+        let next = async || {
+            if places.available_permits() == 0 {
+                warn_throttled!(
+                    "new clients must wait for a connection to end; raise the limit of open files"
+                );
+            }
+            (places.clone().acquire_owned().await.ok(), socket.accept().await)
+        };
+        while let Some((place, accepted)) = self.stop.run_until_cancelled(next()).await {
             match accepted {
-                Ok((stream, address)) => self.spawn(stream, address),
+                Ok((stream, address)) => self.spawn(Socket::from_client(stream, place), address),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     warn_throttled!(%error, "cannot accept a connection");
@@ -150,12 +169,12 @@ impl<H: Handler> Listener<H> {
         }
     }
 
-    fn spawn(self: &Arc<Self>, stream: TcpStream, address: SocketAddr) {
-        let (this, stream) = (self.clone(), Socket::from_client(stream));
+    fn spawn(self: &Arc<Self>, stream: Socket, address: SocketAddr) {
+        let this = self.clone();
         match self.tls.load_full() {
             None => self.connections.spawn(this.serve(stream, Peer::new(address, false))),
             Some(tls) => self.connections.spawn(async move {
-                let handshake = timeout(this.header_timeout, tls.accept(stream));
+                let handshake = timeout(this.limits.header_timeout, tls.accept(stream));
                 if let Some(Ok(Ok(stream))) = this.stop.run_until_cancelled(handshake).await {
                     this.serve(stream, Peer::new(address, true)).await;
                 }
@@ -179,10 +198,12 @@ impl<H: Handler> Listener<H> {
             }
             self.handler.handle(&peer, request)
         });
-        let mut connection =
-            pin!((self.http).serve_connection_with_upgrades(TokioIo::new(io), service));
+        let mut connection = pin!((self.http).serve_connection_with_upgrades(
+            TokioIo::new(Paced::new(io, Some(self.limits.write_timeout))),
+            service
+        ));
         // hyper's own timeout starts only once it knows the protocol.
-        let mut time_limit = pin!(sleep(self.header_timeout));
+        let mut time_limit = pin!(sleep(self.limits.header_timeout));
         let is_silent = poll_fn(|cx| match has_spoken.load(Relaxed) {
             true => Poll::Pending,
             false => time_limit.as_mut().poll(cx),
@@ -228,7 +249,13 @@ mod tests {
     async fn answer_when_shed_at(age: Duration) -> String {
         let address = SocketAddr::from(([127, 0, 0, 1], 0));
         let (socket, time_limit) = (bind(address).unwrap(), Duration::from_secs(3600));
-        let listener = Listener::start(socket, Accepting, None, time_limit, TaskTracker::new());
+        let listener = Listener::start(
+            socket,
+            Accepting,
+            None,
+            Limits { header_timeout: time_limit, write_timeout: time_limit, max_connections: 1 },
+            TaskTracker::new(),
+        );
         let (mut client, server) = duplex(4096);
         tokio::spawn(listener.clone().serve(server, Peer::new(address, false)));
         sleep(age).await;

@@ -7,13 +7,12 @@ mod reload;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 pub use self::lifecycle::run;
 use crate::{
     admin::Admin,
-    base::{BoxError, body::spool::Spool, memory::Memory},
+    base::{BoxError, body::spool::Spool, digest::DigestKey, memory::Memory},
     caller::Callers,
     config::{Config, Settings},
     guard::{Guard, InFlight},
@@ -21,6 +20,7 @@ use crate::{
     ledger::{Ledger, System},
     proxy::{self, Proxy},
     record::Sealer,
+    request::Realm,
     store::Backend,
     telemetry::Metrics,
     upstream::Pool,
@@ -48,20 +48,31 @@ impl App {
         let ledger = Arc::new(Ledger::new(store.clone(), Box::new(System), sealer));
         let in_flight = InFlight::new(server.max_in_flight.get(), metrics.in_flight.clone());
         let spool_dir = server.spool_dir.clone().unwrap_or_else(std::env::temp_dir);
+        let spool = Spool::new(&spool_dir, server.max_spool.0, memory);
+        let routes = Arc::new(ArcSwap::from_pointee(routes));
+        let realm = Realm {
+            namespace: settings.store.namespace.clone(),
+            key: DigestKey::new(settings.store.digest_key.as_ref()),
+        };
         let proxy = Proxy {
             options: proxy::Options {
-                namespace: settings.store.namespace.clone(),
+                realm: realm.clone(),
                 body_timeout: server.body_timeout.0,
                 upstream_timeout: upstream.timeout.0,
                 cors_origins: server.cors_origins.iter().map(ToString::to_string).collect(),
                 call_log: settings.log.calls.then_some(settings.log.format),
             },
-            routes: ArcSwap::from_pointee(routes),
-            guard: Guard::new(ledger.clone(), pool.clone(), settings.guard(), metrics.clone()),
+            routes: routes.clone(),
+            guard: Guard::new(
+                ledger.clone(),
+                pool.clone(),
+                spool.clone(),
+                settings.guard(),
+                metrics.clone(),
+            ),
             upstream: pool.clone(),
             callers: Callers::new(pool.clone(), upstream.timeout.0),
-            spool: Spool::new(spool_dir, server.max_spool.0),
-            parsing: Arc::new(Semaphore::new(proxy::PARSING_BUDGET as usize)),
+            spool,
             in_flight: in_flight.clone(),
             connections: TaskTracker::new(),
             metrics: metrics.clone(),
@@ -74,6 +85,9 @@ impl App {
             holds: Holds::new(ledger.clone(), metrics.clone()),
             checkpoints: Checkpoints(ledger),
             upstream: pool,
+            store: store.clone(),
+            routes,
+            digest_key: realm.key,
             in_flight,
             metrics,
         };

@@ -57,7 +57,10 @@ async fn reload(app: &App, sources: Sources) -> Result<Option<Tls>, BoxError> {
     let Config { settings, routes, .. } = spawn_blocking(move || Config::load(&sources)).await??;
     let old = app.proxy.routes.swap(Arc::new(routes));
     let readdressed = readdressed(&old, &app.proxy.routes.load());
-    if !readdressed.is_empty() || settings.store.namespace != app.settings.store.namespace {
+    if !readdressed.is_empty()
+        || (&settings.store.namespace, &settings.store.digest_key)
+            != (&app.settings.store.namespace, &app.settings.store.digest_key)
+    {
         warn!(
             routes = ?readdressed,
             "settings that address records have changed; a retry of an earlier write may not \

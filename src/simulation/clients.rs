@@ -11,12 +11,12 @@ use crate::{
     base::{
         body,
         body::spool::Buffered,
-        digest::{CallId, RecordId},
+        digest::{CallId, DigestKey, RecordId},
         outcome::{Code, Outcome},
     },
     guard::{Client, Reply},
     ledger::{Environment, address},
-    request::{Caller, Format, Key, Write, read_body},
+    request::{Caller, Format, Key, Realm, Write, read_body},
 };
 
 /// Something that a client wants done. There are few of each thing, so that jobs collide.
@@ -173,7 +173,15 @@ impl Job {
         let reading = read_body(route, &Format::of(&head.headers), &json.as_bytes(), 1024).unwrap();
         let key = Key::from_headers(&head.headers, &route.policy.key).unwrap();
         let caller = Self::caller_id(self.caller);
-        let write = Write::new("test", &matched, call, &head, &reading, caller, key.as_ref());
+        let write = Write::new(
+            &Realm { namespace: "test".into(), key: DigestKey::default() },
+            &matched,
+            call,
+            &head,
+            &reading,
+            caller,
+            key.as_ref(),
+        );
         (write.unwrap(), Request::from_parts(head, body))
     }
 

@@ -6,6 +6,7 @@
 
 mod backend;
 mod clients;
+mod failover;
 mod operator;
 mod store;
 mod world;
@@ -34,6 +35,14 @@ use crate::{
 
 const SEEDS: u64 = 2_000;
 const JOBS: usize = 7;
+
+fn number(variable: &str) -> Option<u64> {
+    std::env::var(variable).ok().map(|text| text.parse().unwrap())
+}
+
+fn seeds() -> u64 {
+    number("SEEDS").unwrap_or(SEEDS)
+}
 
 /// Returns the world as it ended. Panics where a promise is broken.
 fn simulate(seed: u64, is_told: bool) -> Arc<World> {
@@ -67,12 +76,11 @@ fn simulate(seed: u64, is_told: bool) -> Arc<World> {
 
 #[test]
 fn the_promises_hold_under_faults() {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     if let Some(seed) = number("SEED") {
         simulate(seed, true);
         return;
     }
-    let seeds = number("SEEDS").unwrap_or(SEEDS);
+    let seeds = seeds();
     let threads = std::thread::available_parallelism().unwrap().get();
     let has_failed = AtomicBool::new(false);
     let run = |first: usize| {

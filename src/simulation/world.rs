@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt::Debug,
     future::poll_fn,
+    path::Path,
     pin::pin,
     sync::{Arc, LazyLock, Mutex, MutexGuard},
     task::{Poll, ready},
@@ -16,7 +17,9 @@ use tokio_util::sync::CancellationToken;
 use super::{backend::Books, clients::Answers, store::Data};
 use crate::{
     base::{
+        body::spool::Spool,
         digest::{CallId, Hasher, RecordId},
+        memory::Memory,
         sync::lock,
     },
     config::{Config, Sources},
@@ -271,9 +274,16 @@ impl World {
                 let process = Process { is_operator, ..process.clone() };
                 Arc::new(Ledger::new(process.clone(), Box::new(process), Sealer::new(&[])))
             };
+            let spool = Spool::new(Path::new(""), 0, Memory::new(16 << 20));
             let options = self.config.settings.guard();
             replicas.push(Arc::new(Replica {
-                guard: Guard::new(ledger(false), process.clone(), options, METRICS.clone()),
+                guard: Guard::new(
+                    ledger(false),
+                    process.clone(),
+                    spool.clone(),
+                    options,
+                    METRICS.clone(),
+                ),
                 holds: Holds::new(ledger(true), METRICS.clone()),
                 checkpoints: Checkpoints(ledger(false)),
                 process,

@@ -148,8 +148,11 @@ impl Store for Backend {
         measured!(self.scan(cursor))
     }
 
-    fn last_failure(&self, _: Address) -> Option<Instant> {
-        self.health.last_failure()
+    fn last_failure(&self, at: Address) -> Option<Instant> {
+        match &*self.kind {
+            Kind::Redis(store) => store.last_failure(at),
+            _ => self.health.last_failure(),
+        }
     }
 
     async fn replicate(&self, at: Address, revision: Revision) -> Result<bool, StoreError> {

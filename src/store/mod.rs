@@ -4,6 +4,7 @@ mod backend;
 #[cfg(test)]
 mod contract;
 mod health;
+pub mod journal;
 pub mod redis;
 mod sqlite;
 

@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use super::UpstreamError;
-use crate::base::{body::Body, socket::Recheck};
+use crate::base::{body::Body, pace::Paced, socket::Recheck};
 
 /// Limits an answer's headers, and how much of a body is buffered in each direction.
 const MAX_BUFFER: usize = 128 << 10;
@@ -51,7 +51,7 @@ impl Connection {
             .ignore_invalid_headers_in_responses(true)
             .max_headers(MAX_HEADER_LINES)
             .max_buf_size(MAX_BUFFER)
-            .handshake(TokioIo::new(io))
+            .handshake(TokioIo::new(Paced::new(io, None)))
             .await?;
         let driver: Option<Driver> = Some(Box::pin(driver.with_upgrades()));
         Ok(Self { sender, driver, recheck })

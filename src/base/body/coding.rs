@@ -59,6 +59,11 @@ impl Coding {
         by_wildcard
     }
 
+    /// The memory that decoding takes at most, with the windows that HTTP allows.
+    pub fn window(self) -> u64 {
+        if matches!(self, Self::Brotli | Self::Zstd) { 16 << 20 } else { 256 << 10 }
+    }
+
     pub fn decoder<'a>(self, mut input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
         Ok(match self {
             Self::Identity => Box::new(input),

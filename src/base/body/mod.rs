@@ -1,5 +1,6 @@
 //! Message bodies: streaming them, holding them, and undoing their compression.
 
+mod buffered;
 pub mod coding;
 pub mod spool;
 
@@ -78,69 +79,19 @@ impl Source for &[u8] {
     }
 }
 
-/// Reads a body into memory, and can pass all of it on wherever the reading stopped.
-pub struct Collector {
-    data: Chunks,
-    trailers: Option<HeaderMap>,
-    rest: Rest,
-}
-
-enum Rest {
-    Unread(Body),
-    Nothing,
-    CutOff,
-}
-
-impl Collector {
-    pub fn new(body: Body) -> Self {
-        Self { data: Chunks::default(), trailers: None, rest: Rest::Unread(body) }
-    }
-
-    /// Reads until the body ends, breaks off or proves longer than `limit`. Cancel safe.
-    pub async fn read(&mut self, limit: u64) {
-        while let Rest::Unread(body) = &mut self.rest
-            && body.size_hint().lower() <= limit
-            && self.data.len() as u64 <= limit
-        {
-            match body.frame().await.map(|frame| frame.map(Frame::into_data)) {
-                Some(Ok(Ok(data))) => self.data.push(data),
-                Some(Ok(Err(frame))) => self.trailers = frame.into_trailers().ok(),
-                Some(Err(_)) => self.rest = Rest::CutOff,
-                None => self.rest = Rest::Nothing,
-            }
-        }
-    }
-
-    /// Gives up on whatever has not arrived.
-    pub fn cut_off(&mut self) {
-        if let Rest::Unread(_) = self.rest {
-            self.rest = Rest::CutOff;
-        }
-    }
-
-    /// How much had arrived, if the body broke off.
-    pub fn cut_off_at(&self) -> Option<usize> {
-        matches!(self.rest, Rest::CutOff).then(|| self.data.len())
-    }
-
-    /// The content, if all of it was read, and the body as its recipient should get it.
-    pub fn finish(mut self) -> (Option<Bytes>, Body) {
-        let data = self.data.take();
-        let whole = matches!(self.rest, Rest::Nothing).then(|| data.clone());
-        let body = match self.rest {
-            Rest::Unread(rest) => chain(full(data), rest),
-            Rest::Nothing => with_trailers(full(data), self.trailers),
-            Rest::CutOff => chain(full(data), Body::new(CutOff { flushed: false })),
-        };
-        (whole, body)
-    }
-}
-
 /// The whole of a body, unless it breaks off or is longer than `limit`.
-pub async fn read_whole(body: Body, limit: u64) -> Option<Bytes> {
-    let mut collector = Collector::new(body);
-    collector.read(limit).await;
-    collector.finish().0
+pub async fn read_whole(mut body: Body, limit: u64) -> Option<Bytes> {
+    let mut content = Chunks::default();
+    while body.size_hint().lower().saturating_add(content.len() as u64) <= limit {
+        let Some(frame) = body.frame().await else { return Some(content.take()) };
+        content.push(frame.ok()?.into_data().unwrap_or_default());
+    }
+    None
+}
+
+/// Ends a body that has broken off.
+pub fn cut_off() -> Body {
+    Body::new(CutOff { flushed: false })
 }
 
 /// Bytes that arrive in pieces. Most bodies are one piece, which is never copied.

@@ -5,10 +5,13 @@ use http::Request;
 
 use super::{FORM, JSON, UPLOAD, upload};
 use crate::{
-    base::{digest::CallId, headers::from_pairs},
+    base::{
+        digest::{CallId, DigestKey},
+        headers::from_pairs,
+    },
     config::test_routes,
     ledger::quota::{Quota, counter},
-    request::{Caller, Format, Key, Scheme, Write, read_body},
+    request::{Caller, Format, Key, Realm, Scheme, Write, read_body},
 };
 
 #[test]
@@ -71,8 +74,15 @@ fn addresses_and_fingerprints_are_pinned() {
         let body = read_body(route, &Format::of(&head.headers), &body.as_bytes(), 1024).unwrap();
         let key = Key::from_headers(&head.headers, &route.policy.key).unwrap();
         let caller = caller.unwrap_or(Caller::by_credentials(&route.policy.caller, &head.headers));
-        let write =
-            Write::new("shop", &matched, CallId([0; 16]), &head, &body, caller, key.as_ref());
+        let write = Write::new(
+            &Realm { namespace: "shop".into(), key: DigestKey::default() },
+            &matched,
+            CallId([0; 16]),
+            &head,
+            &body,
+            caller,
+            key.as_ref(),
+        );
         let digest = write.as_ref().unwrap().digest_under(Scheme::FIRST).unwrap();
         let Write { caller, id, reference, .. } = write.unwrap();
         let (reference, counter) =

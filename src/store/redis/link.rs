@@ -10,19 +10,21 @@ use std::{
     time::Duration,
 };
 
-use redis::{
-    Arg, AsyncConnectionConfig, Client, Cmd, Pipeline, RedisResult, Value,
-    aio::MultiplexedConnection,
-};
+use redis::{Arg, Cmd, Pipeline, RedisError, RedisResult, Value, aio::MultiplexedConnection};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, timeout, timeout_at},
 };
 
-use super::reply::{RedisReply, is_from_replica, parse, without_arguments};
+use super::{
+    gate::{Gate, Turn},
+    info::Info,
+    reply::{RedisReply, is_from_replica, is_login_refused, parse, without_arguments},
+    target::Endpoint,
+};
 use crate::{
     base::sync::lock,
-    store::{StoreError, millis},
+    store::{Health, StoreError, millis},
 };
 
 /// The least time between two attempts to connect to a server that is down or is no primary.
@@ -43,14 +45,29 @@ struct Waiting {
     /// Taken by the link to send it, or by its caller to give up, whichever comes first.
     command: Arc<Mutex<Option<Cmd>>>,
     size: usize,
-    /// Whether the node is still importing the key's slot, and wants `ASKING` first.
-    asking: bool,
+    terms: Terms,
     reply: oneshot::Sender<RedisReply>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Terms {
+    /// Whether the node is still importing the key's slot, and wants `ASKING` first.
+    pub asking: bool,
+    /// The command is sent only if the node's gate has stayed open since this turn.
+    pub turn: Option<Turn>,
+}
+
+/// What the links to one node share.
+#[derive(Clone)]
+pub struct Server {
+    pub endpoint: Endpoint,
+    pub gate: Arc<Gate>,
+    pub health: Arc<Health>,
 }
 
 /// The task behind a [`Link`], which ends with it.
 struct Driver {
-    client: Client,
+    server: Server,
     timeout: Duration,
     replicas: u16,
     connection: Option<MultiplexedConnection>,
@@ -60,11 +77,11 @@ struct Driver {
 
 impl Link {
     /// Each reply is held back until `replicas` have what its command wrote.
-    pub fn new(client: Client, timeout: Duration, replicas: u16) -> Self {
+    pub fn new(server: Server, timeout: Duration, replicas: u16) -> Self {
         let (queue, waiting) = mpsc::channel(MAX_QUEUE);
-        let address = client.get_connection_info().addr().to_string();
+        let address = server.endpoint.address.to_string();
         let last_connect = (Instant::now(), None);
-        let driver = Driver { client, timeout, replicas, connection: None, last_connect };
+        let driver = Driver { server, timeout, replicas, connection: None, last_connect };
         tokio::spawn(driver.run(waiting));
         Self { address, queue }
     }
@@ -73,18 +90,21 @@ impl Link {
     pub fn send(
         &self,
         command: Cmd,
-        asking: bool,
+        terms: Terms,
         deadline: Instant,
     ) -> impl Future<Output = RedisReply> {
         let length =
             |argument| if let Arg::Simple(bytes) = argument { <[u8]>::len(bytes) } else { 0 };
         let size = command.args_iter().map(length).sum();
         let (command, (reply, replied)) = (Arc::new(Mutex::new(Some(command))), oneshot::channel());
-        _ = self.queue.try_send(Waiting { command: command.clone(), size, asking, reply });
+        _ = self.queue.try_send(Waiting { command: command.clone(), size, terms, reply });
         async move {
             let cause = match timeout_at(deadline, replied).await {
                 Ok(Ok(reply)) => return reply,
-                Ok(Err(_)) => describe(&self.address, "too many commands are waiting"),
+                Ok(Err(_)) => describe(
+                    &self.address,
+                    "too many commands are waiting, or the server has changed",
+                ),
                 Err(_) => describe(&self.address, "no reply within store.timeout"),
             };
             Err(match lock(&command).take() {
@@ -103,10 +123,10 @@ impl Driver {
                 Ok(connection) => self.exchange(connection, &mut batch).await.map(Vec::into_iter),
                 Err(cause) => Err(StoreError::NotApplied(cause)),
             };
-            for Waiting { asking, reply, .. } in batch.drain(..) {
+            for Waiting { terms, reply, .. } in batch.drain(..) {
                 let missing = || Err(StoreError::MaybeApplied("Redis left out a reply".into()));
                 _ = reply.send(match &mut replies {
-                    Ok(all) => all.nth(asking.into()).unwrap_or_else(missing),
+                    Ok(all) => all.nth(terms.asking.into()).unwrap_or_else(missing),
                     Err(error) => Err(error.clone()),
                 });
             }
@@ -120,9 +140,12 @@ impl Driver {
         batch: &mut Vec<Waiting>,
     ) -> Result<Vec<RedisReply>, StoreError> {
         let mut pipeline = Pipeline::with_capacity(batch.len() + 1);
+        let turn = self.server.gate.turn();
         batch.retain(|waiting| {
-            let command = lock(&waiting.command).take_if(|_| !waiting.reply.is_closed());
-            if command.is_some() && waiting.asking {
+            let is_let_through = waiting.terms.turn.is_none() || waiting.terms.turn == turn;
+            let command =
+                lock(&waiting.command).take_if(|_| is_let_through && !waiting.reply.is_closed());
+            if command.is_some() && waiting.terms.asking {
                 pipeline.cmd("ASKING");
             }
             command.map(|command| pipeline.add_command(command)).is_some()
@@ -177,12 +200,29 @@ impl Driver {
     }
 
     async fn open(&self) -> RedisResult<MultiplexedConnection> {
-        let config =
-            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let opening = (self.client).get_multiplexed_async_connection_with_config(&config);
-        let mut connection = opening.await?;
-        // The kernel accepts connections for a hung server. Claims must not pile up in them.
-        connection.send_packed_command(&redis::cmd("PING")).await?;
+        let Server { endpoint, gate, health } = &self.server;
+        let opening = async {
+            let mut connection = endpoint.connect().await?;
+            // The kernel accepts connections for a hung server. Claims must not pile up in them.
+            let pong = connection.send_packed_command(&redis::cmd("PING")).await?;
+            match pong {
+                Value::ServerError(error) if error.code() == "NOAUTH" => Err(error.into()),
+                _ => Ok::<_, RedisError>(connection),
+            }
+        };
+        let mut connection = opening.await.inspect_err(|error| {
+            if is_login_refused(error) {
+                health.logged_in(false);
+            }
+        })?;
+        if !endpoint.is_sentinel {
+            health.logged_in(true);
+        }
+        if gate.server().is_some() {
+            gate.expect(
+                &Info::of(connection.send_packed_command(&redis::cmd("INFO")).await?).server(),
+            );
+        }
         Ok(connection)
     }
 
@@ -191,7 +231,7 @@ impl Driver {
         time_limit: Duration,
         work: impl Future<Output = RedisResult<T>>,
     ) -> Result<T, String> {
-        let address = self.client.get_connection_info().addr();
+        let address = &self.server.endpoint.address;
         match timeout(time_limit, work).await {
             Ok(result) => result.map_err(|error| describe(address, &error.to_string())),
             Err(_) => Err(describe(address, "it does not answer")),
@@ -224,7 +264,11 @@ mod tests {
         let (queue, mut waiting) = mpsc::channel(MAX_QUEUE);
         let link = Link { address: String::new(), queue };
         for size in [FULL_BATCH / 4; 8].into_iter().chain([1; MAX_BATCH + 1]) {
-            drop(link.send(redis::cmd("SET").arg(vec![0_u8; size]).take(), false, Instant::now()));
+            drop(link.send(
+                redis::cmd("SET").arg(vec![0_u8; size]).take(),
+                Terms::default(),
+                Instant::now(),
+            ));
         }
         drop(link);
         let (mut batch, mut lengths) = (Vec::new(), Vec::new());

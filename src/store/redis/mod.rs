@@ -1,5 +1,9 @@
 //! The store on Redis or Valkey: one server, a Sentinel group or a Cluster.
 
+mod failover;
+mod gate;
+mod info;
+mod keys;
 mod link;
 mod node;
 mod reply;
@@ -7,11 +11,9 @@ mod request;
 mod scripts;
 mod target;
 mod topology;
+mod watch;
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use redis::{Cmd, FromRedisValue, RedisWrite, Value};
@@ -20,34 +22,44 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::target::{Access, Layout, Target};
 use self::{
-    link::FULL_BATCH,
+    gate::Status,
+    link::{FULL_BATCH, Terms},
+    node::Node,
     reply::parse,
-    request::{Form, Lane},
-    scripts::{CHARGE, INSERT, READ, REFUND, SWAP, Script, TOUCH},
+    request::Lane,
+    scripts::{CHARGE, Form, INSERT, READ, REFUND, SWAP, Script, TOUCH},
     topology::Topology,
 };
 use super::{
     Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space,
-    StoreError, millis,
+    StoreError,
+    journal::{self, Slot, TOMBSTONE_TTL},
+    millis,
 };
 use crate::base::{
     digest::{CallId, RecordId},
-    revision::Revision,
+    revision::{Revision, revision_of},
+    sync::lock,
 };
 
 pub struct Redis {
     topology: Arc<Topology>,
-    namespace: String,
-    _watcher: AbortOnDropHandle<()>,
+    _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 impl Redis {
     pub fn new(target: Target, options: &Options, health: Arc<Health>) -> Self {
-        let topology = Arc::new(Topology::new(target, options));
-        Self {
-            _watcher: AbortOnDropHandle::new(tokio::spawn(topology.clone().watch(health))),
-            topology,
-            namespace: options.namespace.clone(),
+        let topology = Arc::new(Topology::new(target, options, health));
+        let tasks =
+            [tokio::spawn(topology.clone().follow()), tokio::spawn(topology.clone().watch())];
+        Self { topology, _tasks: tasks.map(AbortOnDropHandle::new) }
+    }
+
+    /// Of the shard that holds `at`, so that a dead one holds up no recovery on the others.
+    pub fn last_failure(&self, at: Address) -> Option<Instant> {
+        match self.topology.known_primary(&self.topology.keys.of(at)) {
+            Some(node) => *lock(&node.last_failure),
+            None => Some(Instant::now()),
         }
     }
 
@@ -60,11 +72,16 @@ impl Redis {
         self.script(Lane::Replicated, &TOUCH, at, arguments).await
     }
 
-    /// `namespace:r:id`. With no hash tag, one caller's records spread over a cluster's shards.
-    fn key(&self, Address(space, id): Address) -> Vec<u8> {
-        let mut digits = [0; 32];
-        _ = hex::encode_to_slice(id.0, &mut digits);
-        [self.namespace.as_bytes(), &[b':', space as u8, b':'], &digits].concat()
+    fn note(&self, Address(space, id): Address, key: &[u8], over: Slot, put: Option<Put>) {
+        if space == Space::Records {
+            self.topology.journals.push(key, journal::Entry { id, over, put, at: Instant::now() });
+        }
+    }
+
+    /// What a node that is being repaired has is enough for a replay. Only "absent" must wait.
+    async fn read_while_paused(&self, node: &Node, key: &[u8], limit: usize) -> Option<Bytes> {
+        let read = node.ask::<Option<_>>(READ.call(Form::Source, &[key]).arg(limit - 1)).await;
+        read.ok().flatten().map(|found| entry(found).value)
     }
 
     async fn script<T: FromRedisValue>(
@@ -74,13 +91,13 @@ impl Redis {
         at: Address,
         arguments: impl Fn(&mut Cmd) + Sync,
     ) -> Result<T, StoreError> {
-        let key = self.key(at);
+        let key = self.topology.keys.of(at);
         let command = |form| {
-            let mut command = script.call(form, &key);
+            let mut command = script.call(form, &[&key]);
             arguments(&mut command);
             command
         };
-        parse(self.topology.request(lane, &key, Form::ScriptDigest, command).await?)
+        parse(self.topology.request(lane, &key, command, |_| {}).await?)
     }
 }
 
@@ -89,20 +106,34 @@ impl Engine for Redis {
         &self,
         at: Address,
         put: Put,
-        _limit: usize,
+        limit: usize,
     ) -> Result<Option<Bytes>, StoreError> {
-        let key = self.key(at);
-        let command = |form| match form {
-            Form::Command => {
-                let mut set = Cmd::with_capacity(7, key.len() + put.value.len() + 32);
-                write_put(set.arg("SET").arg(&key[..]), &put).arg("NX").arg("GET").take()
-            }
-            script => write_put(&mut INSERT.call(script, &key), &put).take(),
+        let key = self.topology.keys.of(at);
+        if let Some(node) =
+            self.topology.known_primary(&key).filter(|it| it.gate.status() == Status::Paused)
+            && let Some(found) = Box::pin(self.read_while_paused(&node, &key, limit)).await
+        {
+            return Ok(Some(found));
+        }
+        let tombstone = self.topology.keys.tombstone(&key);
+        let command =
+            |form| write_put(INSERT.call(form, &[&key, &tombstone]).arg(limit - 1), &put).take();
+        let confirmed = |reply: &Value| {
+            let tombstone = match reply {
+                Value::Array(items) if let [Value::BulkString(it)] = &items[..] => {
+                    Some(revision_of(it))
+                }
+                Value::Array(_) => None,
+                // A repeated insert finds its own first run, whose reply was lost.
+                Value::BulkString(found) if revision_of(found) == revision_of(&put.value) => None,
+                _ => return,
+            };
+            self.note(at, &key, Slot::Empty { tombstone }, Some(put.clone()));
         };
-        let is_old = self.topology.is_old.load(Relaxed);
-        let form = if is_old { Form::ScriptDigest } else { Form::Command };
-        let found = self.topology.request(Lane::Main, &key, form, command).await?;
-        Ok(parse::<Option<Vec<u8>>>(found)?.map(Bytes::from))
+        match self.topology.request(Lane::Main, &key, command, confirmed).await? {
+            Value::Array(_) => Ok(None),
+            found => Ok(Some(parse::<Vec<u8>>(found)?.into())),
+        }
     }
 
     async fn read(&self, at: Address, limit: usize) -> Result<Option<Entry>, StoreError> {
@@ -117,12 +148,23 @@ impl Engine for Redis {
         revision: Revision,
         put: Option<Put>,
     ) -> Result<bool, StoreError> {
-        let arguments = |script: &mut Cmd| {
-            script.arg(&revision[..]);
-            put.iter().for_each(|put| _ = write_put(script, put));
+        let key = self.topology.keys.of(at);
+        let command = |form| {
+            let mut command = match put {
+                Some(_) => SWAP.call(form, &[&key]),
+                None => SWAP.call(form, &[&key, &self.topology.keys.tombstone(&key)]),
+            };
+            write_change(command.arg(&revision[..]), revision, put.as_ref());
+            command
+        };
+        let confirmed = |reply: &Value| {
+            if *reply == Value::Int(1) {
+                self.note(at, &key, Slot::Value(revision), put.clone());
+            }
         };
         let is_large = put.as_ref().is_some_and(|put| put.value.len() >= FULL_BATCH);
-        self.script(if is_large { Lane::Bulk } else { Lane::Main }, &SWAP, at, arguments).await
+        let lane = if is_large { Lane::Bulk } else { Lane::Main };
+        parse(self.topology.request(lane, &key, command, confirmed).await?)
     }
 
     async fn charge(
@@ -153,7 +195,7 @@ impl Engine for Redis {
         let primaries = self.topology.primaries().await?;
         let node = primaries.get(shard).ok_or(StoreError::BadCursor)?;
 
-        let prefix = format!("{}:{}:", self.namespace, Space::Records as u8 as char);
+        let prefix = format!("{}:{}:", self.topology.keys.namespace, Space::Records as u8 as char);
         let pattern = format!("{prefix}{}", "?".repeat(32));
         let options = ("MATCH", &pattern, "COUNT", SCAN_STEP);
         let (position, keys): (u64, Vec<String>) =
@@ -161,9 +203,9 @@ impl Engine for Redis {
 
         let deadline = Instant::now() + self.topology.timeout;
         let read = |key: &String| {
-            let mut command = READ.call(Form::ScriptSource, key.as_bytes());
+            let mut command = READ.call(Form::Source, &[key.as_bytes()]);
             command.arg(HEAD_SIZE);
-            node.main.send(command, false, deadline)
+            node.main.send(command, Terms::default(), deadline)
         };
         let reads: Vec<_> = keys.iter().map(read).collect();
         let mut entries = Vec::new();
@@ -182,6 +224,14 @@ impl Engine for Redis {
         };
         Ok(Page { entries, next })
     }
+}
+
+/// The arguments that put a value in place of `replaced`, or a tombstone.
+fn write_change(command: &mut Cmd, replaced: Revision, put: Option<&Put>) {
+    match put {
+        Some(put) => write_put(command.arg("put"), put),
+        None => command.arg(("delete", &replaced[..], "PX", millis(TOMBSTONE_TTL))),
+    };
 }
 
 /// The arguments of a `SET` after its key.

@@ -1,12 +1,24 @@
 //! One Redis server.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use redis::{Client, Cmd, FromRedisValue};
+use redis::{Cmd, FromRedisValue};
 use tokio::time::Instant;
 
-use super::{link::Link, reply::parse};
-use crate::store::StoreError;
+use super::{
+    gate::Gate,
+    info::Info,
+    link::{Link, Server, Terms},
+    reply::{RedisReply, parse},
+    target::Endpoint,
+};
+use crate::{
+    base::sync::lock,
+    store::{Health, StoreError},
+};
 
 pub struct Node {
     pub main: Link,
@@ -14,27 +26,56 @@ pub struct Node {
     pub replicated: Link,
     /// Another, for values that could hold up everything else until it times out.
     pub bulk: Link,
+    pub gate: Arc<Gate>,
+    /// When it last failed, or came out of a pause.
+    pub last_failure: Mutex<Option<Instant>>,
     timeout: Duration,
 }
 
 impl Node {
-    pub fn new(client: Client, timeout: Duration, wait_replicas: u16) -> Arc<Self> {
-        let link = |replicas| Link::new(client.clone(), timeout, replicas);
-        Arc::new(Self { main: link(0), replicated: link(wait_replicas), bulk: link(0), timeout })
+    pub fn new(
+        endpoint: Endpoint,
+        timeout: Duration,
+        wait_replicas: u16,
+        health: Arc<Health>,
+    ) -> Arc<Self> {
+        let server = Server { endpoint, gate: Gate::new(), health };
+        let [main, replicated, bulk] =
+            [0, wait_replicas, 0].map(|replicas| Link::new(server.clone(), timeout, replicas));
+        Arc::new(Self {
+            main,
+            replicated,
+            bulk,
+            gate: server.gate,
+            last_failure: Mutex::default(),
+            timeout,
+        })
+    }
+
+    pub fn failed(&self) {
+        *lock(&self.last_failure) = Some(Instant::now());
+    }
+
+    pub async fn info(&self) -> Result<Info, StoreError> {
+        self.exchange(&self.main, &redis::cmd("INFO")).await.map(Info::of)
     }
 
     pub fn address(&self) -> &str {
         &self.main.address
     }
 
-    /// Runs a command that changes nothing and is about no one key.
+    /// Runs a command that is safe to repeat, whatever the gate says.
     pub async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
+        parse(self.exchange(&self.main, command).await?)
+    }
+
+    pub async fn exchange(&self, link: &Link, command: &Cmd) -> RedisReply {
         let deadline = Instant::now() + self.timeout;
-        let send = || self.main.send(command.clone(), false, deadline);
-        parse(match send().await {
+        let send = || link.send(command.clone(), Terms::default(), deadline);
+        match send().await {
             // The server may have closed the connection while it was idle.
-            Err(StoreError::MaybeApplied(_)) if Instant::now() < deadline => send().await?,
-            reply => reply?,
-        })
+            Err(StoreError::MaybeApplied(_)) if Instant::now() < deadline => send().await,
+            reply => reply,
+        }
     }
 }

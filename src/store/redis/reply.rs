@@ -1,6 +1,6 @@
 //! Reads Redis's replies, without ever quoting a value or a password in an error.
 
-use redis::{FromRedisValue, ServerError, ServerErrorKind, Value};
+use redis::{ErrorKind, FromRedisValue, RedisError, ServerError, ServerErrorKind, Value};
 
 use crate::store::StoreError;
 
@@ -27,6 +27,13 @@ pub fn is_from_replica(reply: &Value) -> bool {
     // Redis 6.2 wraps what a script was told in an error of its own.
     matches!(error.kind(), Some(ReadOnly | MasterDown))
         || error.details().is_some_and(|details| details.contains("-READONLY"))
+}
+
+pub fn is_login_refused(error: &RedisError) -> bool {
+    // A client certificate is refused by a TLS alert, after the handshake.
+    error.kind() == ErrorKind::AuthenticationFailed
+        || matches!(error.code(), Some("NOAUTH" | "WRONGPASS"))
+        || error.to_string().contains("received fatal alert")
 }
 
 /// Redis quotes the arguments of a command that it does not know.

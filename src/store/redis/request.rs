@@ -1,18 +1,20 @@
 //! Gets a command to the node that holds its key, within `store.timeout`.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
 use redis::{Cmd, ServerErrorKind, Value};
 use tokio::time::Instant;
 
 use super::{
+    Form,
+    link::Terms,
     reply::{RedisReply, is_from_replica, refusal},
     topology::Topology,
 };
 use crate::store::StoreError;
 
-/// Enough for a redirect, a migration, each form and a stale connection, all at once.
-const MAX_TRIES: usize = 7;
+/// Enough for a redirect, a migration, a lost script, a stale connection and a failover, all at once.
+const MAX_TRIES: usize = 10;
 
 #[derive(Clone, Copy)]
 pub enum Lane {
@@ -23,77 +25,94 @@ pub enum Lane {
     Bulk,
 }
 
-/// How an operation is put to a server. One that is refused in one form is tried in the next.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Form {
-    Command,
-    ScriptDigest,
-    ScriptSource,
-}
-
 impl Topology {
+    /// `confirmed` sees each reply before the gate is looked at again. So a write is either in the
+    /// journal when a repair begins, or is sent once more after it.
     pub async fn request(
-        &self,
+        self: &Arc<Self>,
         lane: Lane,
         key: &[u8],
-        mut form: Form,
         command: impl Fn(Form) -> Cmd,
+        confirmed: impl Fn(&Value),
     ) -> RedisReply {
-        let deadline = Instant::now() + self.timeout;
-        let mut node = match self.known_primary(key) {
-            Some(node) => node,
-            None => Box::pin(self.primary(key, deadline)).await?,
-        };
-        let mut asking = false;
+        let mut deadline = Instant::now() + self.timeout;
+        let (mut form, mut asking, mut redirect) = (Form::Digest, false, None);
         // Once a try has had no reply, no later failure shows that nothing was applied.
         let mut doubt = None;
-        let failed = |cause, doubt: Option<String>| {
-            self.check_soon();
-            Err(match doubt {
-                Some(first) => StoreError::MaybeApplied(format!("{first}; then {cause}")),
-                None => StoreError::NotApplied(cause),
-            })
-        };
+        let mut cause = "the primary keeps changing".to_owned();
         for _ in 0..MAX_TRIES {
+            let node = match redirect.clone().or_else(|| self.known_primary(key)) {
+                Some(node) => node,
+                None => Box::pin(self.primary(key, deadline)).await?,
+            };
+            let failed = |cause| {
+                node.failed();
+                cause
+            };
+            let Some(turn) = node.gate.turn() else {
+                match Box::pin(self.await_admission(&node, &mut deadline)).await {
+                    Ok(()) => redirect.take_if(|node| node.gate.turn().is_none()),
+                    Err(error) => {
+                        cause = failed(error);
+                        break;
+                    }
+                };
+                continue;
+            };
             let link = match lane {
                 Lane::Main => &node.main,
                 Lane::Replicated => &node.replicated,
                 Lane::Bulk => &node.bulk,
             };
-            let reply = match link.send(command(form), asking, deadline).await {
-                Ok(reply) => reply,
+            let reply =
+                link.send(command(form), Terms { asking, turn: Some(turn) }, deadline).await;
+            reply.iter().for_each(&confirmed);
+            if node.gate.turn() != Some(turn) {
+                if !matches!(reply, Err(StoreError::NotApplied(_))) {
+                    doubt.get_or_insert("the primary changed".into());
+                }
+                (asking, redirect) = (false, None);
+                continue;
+            }
+            let error = match reply {
+                Ok(Value::ServerError(error)) => error,
+                Ok(reply) => return Ok(reply),
                 // The server may have restarted while the connection was idle.
-                Err(StoreError::MaybeApplied(cause)) if doubt.is_none() => {
-                    doubt = Some(cause);
+                Err(StoreError::MaybeApplied(first)) if doubt.is_none() => {
+                    (doubt, cause) = (Some(failed(first)), "time was up".into());
                     match Instant::now() < deadline {
                         true => continue,
-                        false => return failed("time was up".into(), doubt),
+                        false => break,
                     }
                 }
-                Err(error) => return failed(error.to_string(), doubt),
+                Err(error) => {
+                    cause = failed(error.to_string());
+                    break;
+                }
             };
-            let Value::ServerError(error) = &reply else {
-                return Ok(reply);
-            };
-            if is_from_replica(&reply) {
-                self.ask_another_source();
-            }
+            cause = refusal(&error);
             match error.kind() {
-                Some(ServerErrorKind::NoScript) => form = Form::ScriptSource,
+                Some(ServerErrorKind::NoScript) => form = Form::Source,
                 Some(kind @ (ServerErrorKind::Moved | ServerErrorKind::Ask)) => {
-                    match self.redirected(&node, error) {
-                        Ok(next) => (node, asking) = (next, kind == ServerErrorKind::Ask),
-                        Err(error) => return failed(error.to_string(), doubt),
+                    let Some(next) = self.redirected(&node, &error) else {
+                        cause += "; is store.cluster set?";
+                        break;
+                    };
+                    (redirect, asking) = (Some(next), kind == ServerErrorKind::Ask);
+                }
+                _ => {
+                    node.failed();
+                    if is_from_replica(&Value::ServerError(error)) {
+                        self.ask_another_source();
                     }
+                    break;
                 }
-                _ if form == Form::Command => {
-                    self.is_old.fetch_or(error.details() == Some("syntax error"), Relaxed);
-                    form = Form::ScriptDigest;
-                }
-                _ if doubt.is_some() => return failed(refusal(error), doubt),
-                _ => return Ok(reply),
             }
         }
-        failed("Redis keeps redirecting".into(), doubt)
+        self.check_soon();
+        Err(match doubt {
+            Some(first) => StoreError::MaybeApplied(format!("{first}; then {cause}")),
+            None => StoreError::NotApplied(cause),
+        })
     }
 }

@@ -1,10 +1,15 @@
-//! The operations that take more than one command. Each is about one key.
+//! The operations that take more than one command. The keys of each share a slot.
 
 use std::sync::LazyLock;
 
 use redis::Cmd;
 
-use super::request::Form;
+/// How a script is put to a server.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Digest,
+    Source,
+}
 
 pub struct Script {
     source: String,
@@ -19,13 +24,14 @@ impl Script {
     }
 
     /// The command, up to the script's arguments.
-    pub fn call(&self, form: Form, key: &[u8]) -> Cmd {
-        let mut command = Cmd::with_capacity(8, 128);
+    pub fn call(&self, form: Form, keys: &[&[u8]]) -> Cmd {
+        let mut command = Cmd::with_capacity(12, 256);
         match form {
-            Form::ScriptSource => command.arg("EVAL").arg(&self.source),
-            Form::Command | Form::ScriptDigest => command.arg("EVALSHA").arg(&self.digest),
+            Form::Source => command.arg("EVAL").arg(&self.source),
+            Form::Digest => command.arg("EVALSHA").arg(&self.digest),
         };
-        command.arg("1").arg(key);
+        command.arg(keys.len());
+        keys.iter().for_each(|key| _ = command.arg(key));
         command
     }
 }
@@ -36,13 +42,15 @@ const IF_REVISION: &str = r"
     if head ~= ARGV[1] and (head .. string.rep('\0', 9 - #head) ~= ARGV[1]
         or redis.call('EXISTS', KEYS[1]) == 0) then return 0 end";
 
-/// `SET NX GET`, for a server that refuses it: an old one, or one that is full or read-only but
-/// has an answer to replay.
+/// Returns the value that is there, or else a list with the tombstone. It reads first, so that a
+/// server that is full or read-only still replays.
 pub static INSERT: LazyLock<Script> = LazyLock::new(|| {
     Script::new(&[r"
-        local found = redis.call('GET', KEYS[1])
-        if not found then redis.call('SET', KEYS[1], unpack(ARGV)) end
-        return found"])
+        local found = redis.call('GETRANGE', KEYS[1], '0', ARGV[1])
+        if found ~= '' or not redis.call('SET', KEYS[1], ARGV[2], 'NX', unpack(ARGV, 3)) then
+            return found
+        end
+        return {redis.call('GET', KEYS[2])}"])
 });
 pub static READ: LazyLock<Script> = LazyLock::new(|| {
     Script::new(&[r"
@@ -50,11 +58,38 @@ pub static READ: LazyLock<Script> = LazyLock::new(|| {
         if ttl == -2 then return false end
         return {redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), ttl, time[1], time[2]}"])
 });
-pub static SWAP: LazyLock<Script> = LazyLock::new(|| {
-    let swap = r"
-        if ARGV[2] then redis.call('SET', KEYS[1], unpack(ARGV, 2)) else redis.call('DEL', KEYS[1]) end
-        return 1";
-    Script::new(&[IF_REVISION, swap])
+pub static SWAP: LazyLock<Script> = LazyLock::new(|| Script::new(&[IF_REVISION, WRITE]));
+/// `DEL` comes first because a full server allows it, and then lets the script finish.
+const WRITE: &str = r"
+    if ARGV[2] == 'delete' then
+        redis.call('DEL', KEYS[1])
+        redis.call('SET', KEYS[2], unpack(ARGV, 3))
+    else
+        redis.call('SET', KEYS[1], unpack(ARGV, 3))
+    end
+    return 1";
+/// `+` and the revision at an address, or `-` and its tombstone.
+const SLOT: &str = r"
+    local slot = redis.call('EXISTS', KEYS[1]) == 1 and '+' .. redis.call('GETRANGE', KEYS[1], '0', '8')
+        or '-' .. (redis.call('GET', KEYS[2]) or '')";
+pub static PEEK: LazyLock<Script> = LazyLock::new(|| Script::new(&[SLOT, "return slot"]));
+/// Writes if `PEEK` would still return `ARGV[1]`.
+pub static RESTORE: LazyLock<Script> =
+    LazyLock::new(|| Script::new(&[SLOT, "if slot ~= ARGV[1] then return 0 end", WRITE]));
+/// Keeps a shard's marker: a random `birth` that is lost only with all data, the run of the server,
+/// and `since` when that has been the primary. Returns the birth, the milliseconds since then, and
+/// why the marker cannot be written.
+pub static MARK: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(&[r"
+        local birth, server, since = unpack(redis.call('HMGET', KEYS[1], 'birth', 'server', 'since'))
+        local time = redis.call('TIME')
+        local now = time[1] * 1000 + math.floor(time[2] / 1000)
+        if server ~= ARGV[2] then since = (server or ARGV[3] == '1') and now or 0 end
+        local refusal = redis.pcall('HSET', KEYS[1], 'birth', birth or ARGV[1], 'server', ARGV[2],
+            'since', string.format('%d', since))
+        refusal = type(refusal) == 'table' and refusal.err
+        if not refusal then redis.call('PEXPIRE', KEYS[1], ARGV[4]) end
+        return {birth or not refusal and ARGV[1], math.max(now - since, 0), refusal}"])
 });
 /// Writes the value's revision over itself. `WAIT` covers only its own connection's writes, but
 /// replicas apply writes in order, so one that has this write has the value too.

@@ -4,4 +4,5 @@
 mod exhaustion;
 mod hostile;
 #[cfg(target_os = "linux")]
+mod memory;
 mod uploads;

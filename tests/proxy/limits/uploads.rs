@@ -26,7 +26,7 @@ fn spooled(scene: &Scene, proxy: &Proxy) -> Vec<fs::Metadata> {
     links.map(|link| link.path()).filter(is_spooled).flat_map(fs::metadata).collect()
 }
 
-fn peak_memory(proxy: &Proxy) -> usize {
+pub fn peak_memory(proxy: &Proxy) -> usize {
     let status = fs::read_to_string(format!("/proc/{}/status", proxy.id())).unwrap();
     let mut words = status.split_whitespace().skip_while(|word| *word != "VmHWM:");
     words.nth(1).unwrap().parse::<usize>().unwrap() << 10

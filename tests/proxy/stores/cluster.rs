@@ -129,7 +129,7 @@ fn heavy_resharding_and_a_planned_failover_under_load_lose_nothing() {
 fn heavy_nothing_runs_twice_when_the_seed_primary_dies_under_load() {
     let _alone = heavy();
     let (scene, sink, cluster) = (without_store(), Sink::start(), Cluster::start());
-    let settings = "store.wait_replicas = 1\nstore.lease = '2s'\n";
+    let settings = "store.lease = '1m'\n";
     let config = [&cluster.config(), settings, &sink.config()].concat();
     let proxies = [scene.proxy(&config), scene.proxy(&config)];
     let (primary, heir) = (&cluster.primaries[0], &cluster.replicas[0]);
@@ -140,13 +140,10 @@ fn heavy_nothing_runs_twice_when_the_seed_primary_dies_under_load() {
         until("the failover", || heir.info("role") == "master");
         let named = format!("127.0.0.1:{}", heir.port);
         proxies.iter().for_each(|proxy| proxy.logs(&named));
-        // It comes back as the replica that claims wait for.
         primary.restart();
         load.advance(300);
     });
-    // Answers do not wait for replicas, so the last few may have died with the primary.
-    assert_eq!(report.run_twice, 0, "{report}");
-    assert!(report.unknown < 100, "{report}");
+    assert_eq!((report.run_twice, report.lost), (0, 0), "{report}");
 }
 
 #[test]
@@ -157,4 +154,23 @@ fn a_cluster_taken_for_one_server_is_pointed_out() {
     let proxy = scene.proxy(&format!("{PATIENT}store.url = '{}'", cluster.replicas[0].url()));
     assert_unavailable(&proxy, "k");
     proxy.logs("is store.cluster set?");
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn heavy_a_dead_shard_holds_up_no_recovery_on_the_others() {
+    let _alone = heavy();
+    let (scene, cluster) = (without_store(), Cluster::start());
+    let config = cluster.config()
+        + "store.lease = '500ms'\ndefaults.recovery.lookup = { get = '/runs/{key}' }";
+    let [doomed, living] = [(); 2].map(|()| scene.proxy(&config));
+    scene.upstream.hold();
+    let _sending = scene.in_flight(doomed.post("k"));
+    doomed.kill();
+    scene.upstream.release();
+    cluster.primaries.iter().for_each(|it| it.set("cluster-require-full-coverage", "no"));
+    let is_empty = |node: &&Redis| node.run::<Vec<String>>(&["KEYS", "*:r:*"]).is_empty();
+    cluster.primaries.iter().rfind(is_empty).unwrap().kill();
+    await_metric(&living, "store_up", 0);
+    assert!(living.post("k").past(&["in_progress", "outcome_unknown"]).is_replay());
 }

@@ -73,7 +73,7 @@ fn a_claim_that_lands_late_does_not_hold_its_key() {
     let key = until_some("a claim to land late", || {
         let key = format!("k{}", scene.upstream.writes().len());
         assert_guards(&proxy, &format!("before-{key}"));
-        let keys = || redis.run::<usize>(&["DBSIZE"]);
+        let keys = || redis.run::<Vec<String>>(&["KEYS", "*:r:*"]).len();
         let before = keys();
         redis.signal("STOP");
         assert_unavailable(&proxy, &key);
@@ -131,14 +131,11 @@ fn a_full_redis_replays_on_a_new_connection_too() {
 fn a_very_large_answer_is_stored_over_a_connection_of_its_own() {
     let scene = Scene::redis();
     let proxy = scene.proxy(&format!("{PATIENT}defaults.response.max_size = '4MiB'"));
-    let scripting = || redis(&scene).run::<String>(&["CLIENT", "LIST"]).matches("cmd=eval").count();
     scene.upstream.on(|_| Reply::bytes(201, vec![b'x'; 2 << 20]));
     let first = proxy.post("k").send().assert_fresh(201);
     proxy.post("k").send().assert_replays(&first);
-    // The main connection's next command is a ping.
-    until("one connection to have stored the answer and no more", || {
-        redis(&scene).run::<String>(&["CLIENT", "LIST"]).contains("cmd=ping") && scripting() == 1
-    });
+    let clients = redis(&scene).run::<String>(&["CLIENT", "LIST"]);
+    assert_eq!(clients.lines().filter(|client| !client.contains("cmd=client")).count(), 2);
 }
 
 #[test]

@@ -27,7 +27,7 @@ fn with_tls(scene: &Scene, start: impl FnOnce(&[&str]) -> Redis) -> (Redis, u16)
         ["--tls-cert-file", cert.to_str().unwrap()],
         ["--tls-key-file", key.to_str().unwrap()],
         ["--tls-ca-cert-file", ca.to_str().unwrap()],
-        ["--tls-auth-clients", "no"],
+        ["--tls-auth-clients", "optional"],
         ["--tls-replication", "yes"],
     ];
     (start(options.as_flattened()), port)
@@ -52,6 +52,23 @@ fn tls_trusts_the_private_ca_and_no_other() {
         proxy.logs("certificate");
     }
     assert_guards(&scene.proxy(&format!("{config}store.ca_file = 'ca.pem'")), "k");
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_client_certificate_is_shown_and_server_name_stands_for_an_address() {
+    let scene = with_pki();
+    let (redis, port) = with_tls(&scene, Redis::start);
+    redis.set("tls-auth-clients", "yes");
+    let config =
+        format!("{PATIENT}store.url = 'rediss://127.0.0.1:{port}'\nstore.ca_file = 'ca.pem'\n");
+    assert_unavailable(&scene.proxy(&config), "k");
+    let named = |name| {
+        let identity = "store.client_cert = { cert = 'tls.crt', key = 'tls.key' }";
+        scene.proxy(&format!("{config}{identity}\nstore.server_name = '{name}'"))
+    };
+    assert_unavailable(&named("other.test"), "k");
+    assert_guards(&named("localhost"), "k");
 }
 
 #[test]

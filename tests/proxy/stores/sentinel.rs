@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::support::*;
 
 /// It is slow to declare a death, so that a busy machine causes no failover of its own.
-fn watch(primary: &Redis) -> Redis {
+pub fn watch(primary: &Redis) -> Redis {
     let config = format!(
         "sentinel monitor main 127.0.0.1 {} 2\nsentinel down-after-milliseconds main 600000\n\
          sentinel failover-timeout main 3000",
@@ -18,7 +18,7 @@ fn watch(primary: &Redis) -> Redis {
     sentinel
 }
 
-fn through(sentinels: &[Redis]) -> String {
+pub fn through(sentinels: &[Redis]) -> String {
     let nodes: Vec<_> = sentinels.iter().map(Redis::url).collect();
     format!("store.sentinel = {{ master = 'main', nodes = {nodes:?} }}\n")
 }
@@ -36,11 +36,10 @@ fn heavy_nothing_runs_twice_when_the_primary_and_a_sentinel_die_under_load() {
             seen["num-slaves"] == "1" && seen["num-other-sentinels"] == "2"
         });
     }
-    let settings = "store.wait_replicas = 1\nstore.lease = '2s'\n";
+    let settings = "store.lease = '1m'\n";
     let config = [settings, &through(&sentinels), &sink.config()].concat();
     let proxies = [scene.proxy(&config), scene.proxy(&config)];
 
-    let mut next_replica = None;
     let report = under_load(&proxies, &sink, |load| {
         load.advance(300);
         primary.kill();
@@ -49,12 +48,9 @@ fn heavy_nothing_runs_twice_when_the_primary_and_a_sentinel_die_under_load() {
             sentinel.run::<()>(&["SENTINEL", "SET", "main", "down-after-milliseconds", "2000"]);
         }
         until("the failover", || heir.info("role") == "master");
-        next_replica = Some(heir.replica());
         load.advance(300);
     });
-    // Answers do not wait for replicas, so the last few may have died with the primary.
-    assert_eq!(report.run_twice, 0, "{report}");
-    assert!(report.unknown < 100, "{report}");
+    assert_eq!((report.run_twice, report.lost), (0, 0), "{report}");
 }
 
 #[test]
@@ -65,7 +61,7 @@ fn a_sentinel_that_still_names_a_former_primary_is_passed_over() {
     let sentinels = [watch(&former), watch(&primary)];
     former.run::<()>(&["REPLICAOF", "127.0.0.1", &free_port().to_string()]);
     assert_guards(&scene.proxy(&through(&sentinels)), "k");
-    assert_eq!(primary.run::<usize>(&["DBSIZE"]), 1);
+    assert_eq!(primary.run::<Vec<String>>(&["KEYS", "*:r:*"]).len(), 1);
 }
 
 #[test]

@@ -1,0 +1,46 @@
+//! The names of keys, and where a cluster puts them.
+
+use std::sync::LazyLock;
+
+use crate::store::Address;
+
+const SLOTS: u16 = 16_384;
+pub const LAST_SLOT: u16 = SLOTS - 1;
+const RANGES: u16 = 64;
+
+/// A hash tag in each range of slots, for the keys that each shard has one of.
+pub static TAGS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let tag_in = |range| {
+        let mut tags = (0_u32..).map(|number| number.to_string());
+        tags.find(|tag| slot(tag.as_bytes()) / (SLOTS / RANGES) == range)
+    };
+    (0..RANGES).filter_map(tag_in).collect()
+});
+
+#[derive(Clone)]
+pub struct Keys {
+    pub namespace: String,
+}
+
+impl Keys {
+    /// `namespace:r:id`. With no hash tag, one caller's records spread over a cluster's shards.
+    pub fn of(&self, Address(space, id): Address) -> Vec<u8> {
+        let mut digits = [0; 32];
+        _ = hex::encode_to_slice(id.0, &mut digits);
+        [self.namespace.as_bytes(), &[b':', space as u8, b':'], &digits].concat()
+    }
+
+    /// In the same slot as `key`.
+    pub fn tombstone(&self, key: &[u8]) -> Vec<u8> {
+        [self.namespace.as_bytes(), b":t:{", key, b"}"].concat()
+    }
+
+    pub fn marker(&self, tag: &str) -> String {
+        format!("{}:m:{{{tag}}}", self.namespace)
+    }
+}
+
+/// Of a key that has no hash tag, or of a tag.
+pub fn slot(key: &[u8]) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(key) & LAST_SLOT
+}

@@ -1,0 +1,118 @@
+//! `server.max_memory`, and the limits on connections.
+
+use std::{io::Write, process::Command};
+
+use super::uploads::peak_memory;
+use crate::support::*;
+
+const MIB: usize = 1 << 20;
+const BUDGET: &str = "server.max_memory = '16MiB'\nlog.calls = false\n";
+/// What an unoptimised binary's own pages add.
+const CODE: usize = 24 * MIB;
+
+#[track_caller]
+fn assert_within_budget(proxy: &Proxy, connections: usize) {
+    let (peak, limit) = (peak_memory(proxy), (16 + 32) * MIB + connections * (24 << 10) + CODE);
+    println!("{} MiB at the peak", peak / MIB);
+    assert!(peak < limit, "{} MiB, over {}", peak / MIB, limit / MIB);
+}
+
+on_both_stores! {
+    fn heavy_many_answers_and_their_replays_stay_within_the_budget(scene) {
+        let _alone = heavy();
+        let (proxy, body): (_, Vec<u8>) = (scene.patient(BUDGET), (0..250 << 10).map(|_| rand::random()).collect());
+        let answer = body.clone();
+        scene.upstream.on(move |_| Reply::bytes(201, answer.clone()));
+        scene.upstream.hold();
+        std::thread::scope(|scope| {
+            scope.spawn(|| at_once(400, |key| assert!(proxy.post(key).send().body == body)));
+            until("all writes to arrive", || scene.upstream.writes().len() == 400);
+            scene.upstream.release();
+        });
+        at_once(400, |key| assert!(proxy.post(key).send().body == body));
+        scene.assert_runs(400);
+        assert_within_budget(&proxy, 800);
+    }
+}
+
+#[test]
+fn decoded_replays_stay_within_the_budget() {
+    let scene = Scene::embedded();
+    let (proxy, packed) = (scene.patient(BUDGET), gzip(vec![b'x'; 12 * MIB]));
+    scene
+        .upstream
+        .on(move |_| Reply::bytes(201, packed.clone()).header("Content-Encoding", "gzip"));
+    proxy.post("k").send().assert_fresh(201);
+    at_once(12, |_| assert_eq!(proxy.post("k").send().body.len(), 12 * MIB));
+    assert_within_budget(&proxy, 12);
+}
+
+#[test]
+fn heavy_idle_connections_forget_what_they_carried() {
+    let _alone = heavy();
+    rlimit::increase_nofile_limit(8192).unwrap();
+    let scene = Scene::embedded();
+    let (proxy, body) = (scene.patient(BUDGET), vec![b'x'; 60_000]);
+    let request =
+        proxy.post("k").body("text/plain", body.clone()).header("Connection", "keep-alive");
+    let carry = |_| {
+        let mut connection = request.send_head().unwrap();
+        connection.get_mut().write_all(&body).unwrap();
+        assert_eq!(Answer::read(&mut connection).unwrap().status, 201);
+        connection
+    };
+    let idle: Vec<_> = (0..3000).map(carry).collect();
+    assert_within_budget(&proxy, idle.len());
+}
+
+#[test]
+fn a_client_that_reads_nothing_is_closed() {
+    let scene = Scene::embedded();
+    let upstream = Socket::new();
+    let proxy = scene.patient(&format!(
+        "server.body_timeout = '200ms'\nupstream.url = 'http://127.0.0.1:{}'",
+        upstream.port
+    ));
+    let _client = proxy.request("GET /").send_head().unwrap();
+    let mut line = upstream.accept();
+    line.head();
+    line.say("HTTP/1.1 200 OK\r\n\r\n");
+    line.get_ref().set_write_timeout(Some(PATIENCE)).unwrap();
+    let error = (0..1024).find_map(|_| line.get_mut().write_all(&[0; MIB]).err()).unwrap();
+    assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock);
+}
+
+#[test]
+fn beyond_the_descriptor_limit_clients_wait_and_none_fails() {
+    let scene = Scene::embedded();
+    let proxy = Proxy::new(&scene, &patiently(""));
+    {
+        let mut command = proxy.command.lock().unwrap();
+        let mut limited = Command::new("sh");
+        limited
+            .args(["-c", "ulimit -n 128; exec \"$@\"", "sh"])
+            .arg(command.get_program())
+            .args(command.get_args());
+        *command = limited;
+    }
+    proxy.start();
+    scene.upstream.hold();
+    std::thread::scope(|scope| {
+        scope.spawn(|| at_once(200, |key| proxy.post(key).send().assert_fresh(201)));
+        proxy.logs("new clients must wait");
+        assert_eq!(proxy.admin("GET /ready").send().status, 200);
+        scene.upstream.release();
+    });
+}
+
+on_both_stores! {
+    fn replays_are_served_at_max_in_flight(scene) {
+        let proxy = scene.patient("server.max_in_flight = 1");
+        let first = proxy.post("done").send().assert_fresh(201);
+        until_in_flight(&proxy, 0);
+        scene.upstream.hold();
+        let _running = scene.in_flight(proxy.post("running"));
+        proxy.post("new").send().assert_error(503, "overloaded");
+        proxy.post("done").send().assert_replays(&first);
+    }
+}
