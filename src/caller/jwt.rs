@@ -9,7 +9,7 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 use http::{HeaderMap, uri::PathAndQuery};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::{
@@ -56,6 +56,7 @@ impl Verifier {
     pub async fn name(&self, jwt: &JwtPolicy, request: &HeaderMap) -> Result<String, CallerError> {
         let token = headers::bearer(request).ok_or(CallerError::Invalid("There is none."))?;
         let token = &Token::parse(token).ok_or(CallerError::Invalid("It is malformed."))?;
+        let arrived = Instant::now();
         let jwks = lock(&self.0).entry(jwt.jwks.clone()).or_default().clone();
         // One request waits for a routine refresh, and the rest go on with the keys as they are.
         if let Ok(mut reader) = jwks.reader.try_lock() {
@@ -64,10 +65,17 @@ impl Verifier {
         if let Some(name) = jwks.verify(jwt, token)? {
             return Ok(name);
         }
-        let mut reader = jwks.reader.lock().await;
-        jwks.refresh(jwt, &mut reader, MIN_AGE).await;
         let is_known =
             jwks.keys.load().iter().flat_map(|keys| keys.iter()).any(|key| key.is_named_by(token));
+        let mut reader = jwks.reader.lock().await;
+        // Keys that were read before this token came say nothing about a new one, so it waits until
+        // they may be read again. All that wait share that one reading.
+        if let Some(at) =
+            reader.read_at.filter(|&at| at < arrived && !is_known && !reader.has_failed)
+        {
+            sleep_until(at + MIN_AGE).await;
+        }
+        jwks.refresh(jwt, &mut reader, MIN_AGE).await;
         // The issuer may have published a new key that cannot be fetched now.
         jwks.verify(jwt, token)?.ok_or(match reader.has_failed && !is_known {
             true => CallerError::Unavailable("the keys of caller.jwt cannot be read".into()),

@@ -4,7 +4,7 @@ use http::Request;
 use tokio::time::timeout;
 
 use super::{
-    Client, Guard, Reply,
+    Client, Guard, Reply, Streaming,
     attempt::SendError,
     claim::{Change, Claim},
 };
@@ -76,7 +76,10 @@ async fn forward(
         timeout(guard.options_for(write).timeout, sending).await.ok().transpose()
     };
     match exchange.await.map_err(SendError::from) {
-        Ok(Some(response)) => Reply::Forwarded(Outcome::Passed, response),
+        Ok(Some(mut response)) => {
+            response.extensions_mut().insert(Streaming(guard.options_for(write).late_timeout));
+            Reply::Forwarded(Outcome::Passed, response)
+        }
         Ok(None) => Reply::Refused(Code::UpstreamTimeout.into()),
         Err(SendError::Refused(refusal)) => Reply::Refused(refusal),
         Err(SendError::Store(_)) => Reply::Refused(Code::StoreUnavailable.into()),

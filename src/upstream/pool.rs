@@ -138,7 +138,8 @@ fn remove_framing(head: &mut http::response::Parts) -> bool {
         let length = head.headers.remove(CONTENT_LENGTH);
         return !is_chunked && length.is_none_or(|length| length == "0");
     }
-    !is_chunked || head.headers.remove(CONTENT_LENGTH).is_none()
+    // hyper has dropped any `Content-Length` that came beside a `Transfer-Encoding`.
+    true
 }
 
 impl Shared {

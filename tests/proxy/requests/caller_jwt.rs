@@ -1,7 +1,7 @@
 //! `caller.jwt`: a verified token names the caller.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use jsonwebtoken::{Algorithm, EncodingKey};
+use jsonwebtoken::{Algorithm, EncodingKey, crypto};
 
 use super::issuer::*;
 use crate::support::*;
@@ -131,7 +131,7 @@ fn assert_rotates(scene: &Scene, publish: impl Fn(&Signer) -> String) {
     let first = by(&old).send().assert_fresh(201);
     by(&new).send().assert_error(401, "caller_invalid");
     publish(&new);
-    by(&new).past(&["caller_invalid"]).assert_replays(&first);
+    by(&new).send().assert_replays(&first);
     by(&old).send().assert_error(401, "caller_invalid");
 }
 
@@ -158,11 +158,8 @@ fn writes_wait_for_an_issuer_that_is_down_only_until_its_keys_are_known() {
     let first = request.past(&["upstream_unreachable"]).assert_fresh(201);
 
     issuer.on(|_| Reply::bytes(500, ""));
-    let (fetches, stranger) = (issuer.calls().len(), Signer::ec("b").token("ann"));
-    until("a fetch to fail", || {
-        proxy.post("k").bearer(&stranger).send().assert_error(401, "caller_invalid");
-        issuer.calls().len() > fetches
-    });
+    let stranger = proxy.post("k").bearer(&Signer::ec("b").token("ann"));
+    stranger.send().assert_error(502, "upstream_unreachable");
     request.send().assert_replays(&first);
 }
 
@@ -177,4 +174,62 @@ fn a_token_that_has_worked_stops_working_when_it_expires() {
     });
     until("the token to expire", || unix_time() > expiry);
     request.send().assert_error(401, "caller_invalid");
+}
+
+#[test]
+fn keys_are_accepted_as_issuers_publish_them() {
+    let (rsa, ed) = (Signer::rsa("a"), Signer::ed25519("a"));
+    let pss = Signer { id: "a", algorithm: Algorithm::PS256, key: rsa.key.clone() };
+    let published = |signer| serde_json::from_str::<Value>(&jwks(&[signer])).unwrap();
+    let modulus = URL_SAFE_NO_PAD.decode(published(&rsa)["keys"][0]["n"].as_str().unwrap());
+    let modulus = modulus.unwrap();
+    let with_sign = URL_SAFE_NO_PAD.encode([&[0], &modulus[..]].concat());
+    let cases = [
+        (&rsa, "RS256", "n", json!(URL_SAFE_NO_PAD.encode(&modulus) + "==")),
+        (&rsa, "RS256", "n", json!(with_sign)),
+        (&rsa, "RS256", "n", json!(base64::prelude::BASE64_STANDARD.encode(&modulus))),
+        (&pss, "PS256", "alg", json!(null)),
+        (&ed, "EdDSA", "alg", json!("Ed25519")),
+        (&ed, "Ed25519", "alg", json!("EdDSA")),
+        (&ed, "Ed25519", "alg", json!(null)),
+    ];
+    for (index, (signer, algorithm, member, value)) in cases.into_iter().enumerate() {
+        let (scene, mut keys) = (&Scene::embedded(), published(signer));
+        keys["keys"][0][member] = value;
+        keys["keys"][0].as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        scene.file("jwks.json", keys.to_string());
+        let parts = [json!({"alg": algorithm, "kid": "a"}), claims("ann")];
+        let signed = parts.map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+        let signature = crypto::sign(signed.as_bytes(), &signer.key, signer.algorithm).unwrap();
+        let proxy = verifier(scene, "jwks.json");
+        let answer = proxy.post("k").bearer(&format!("{signed}.{signature}")).send();
+        assert_eq!(answer.status, 201, "case {index}: {}", answer.text());
+    }
+}
+
+#[test]
+fn a_new_key_is_worth_a_retry_while_the_issuer_is_down() {
+    let (scene, issuer) = (&Scene::embedded(), Upstream::start());
+    let (old, new) = (Signer::ec("old"), Signer::ec("new"));
+    let proxy = verifier(scene, &publish(&issuer, &[&old]));
+    let request = |signer: &Signer| proxy.post("k").bearer(&signer.token("ann"));
+    let first = request(&old).send().assert_fresh(201);
+    issuer.on(|_| Reply::json(503, "{}"));
+    // The first try, which comes before the keys may be read again, counts as much as the rest.
+    let refusal = request(&new).send().assert_error(502, "upstream_unreachable");
+    assert_eq!(retry_after(&refusal), Some(1));
+    request(&old).send().assert_replays(&first);
+    request(&Signer::ec("old")).send().assert_error(401, "caller_invalid");
+    publish(&issuer, &[&old, &new]);
+    request(&new).past(&["upstream_unreachable"]).assert_replays(&first);
+}
+
+#[test]
+fn the_audience_may_be_left_unchecked() {
+    let (scene, signer) = (&Scene::embedded(), Signer::ec("a"));
+    scene.file("jwks.json", jwks(&[&signer]));
+    let names = format!("issuer = '{ISSUER}', audience = false, claim = 'client_id'");
+    let proxy = guard(scene, &format!("caller.jwt = {{ jwks = 'jwks.json', {names} }}"));
+    let token = signer.sign(&claims_with("aud", json!(null)));
+    proxy.post("k").bearer(&token).send().assert_fresh(201);
 }

@@ -29,6 +29,13 @@ impl Signer {
         Self { id, algorithm: Algorithm::RS256, key }
     }
 
+    pub fn ed25519(id: &'static str) -> Self {
+        // `Jwk::from_encoding_key` takes only PKCS #8 version 1, which is this and then the seed.
+        let prefix = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+        let key = EncodingKey::from_ed_der(&[&prefix[..], &rand::random::<[u8; 32]>()].concat());
+        Self { id, algorithm: Algorithm::EdDSA, key }
+    }
+
     pub fn sign(&self, claims: &Value) -> String {
         let mut header = Header::new(self.algorithm);
         header.kid = Some(self.id.into());
