@@ -86,6 +86,8 @@ fn layer(module: &str) -> usize {
 fn files(path: &Path) -> Vec<PathBuf> {
     match path.read_dir() {
         Ok(entries) => entries.flat_map(|entry| files(&entry.unwrap().path())).collect(),
-        Err(_) => path.extension().filter(|it| *it == "rs").map(|_| path.into()).into_iter().collect(),
+        Err(_) => {
+            path.extension().filter(|it| *it == "rs").map(|_| path.into()).into_iter().collect()
+        }
     }
 }

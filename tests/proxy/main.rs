@@ -1,6 +1,6 @@
 //! Tests of the real binary, over real sockets, against real stores.
 //!
-//! Those that need `redis-server` are ignored by default; `tests/run` installs it and runs them.
+//! Those that need another program are ignored by default; `tests/run` installs it and runs them.
 //! Those with `heavy_` in their names are left to `tests/run --all`.
 
 #![allow(clippy::unwrap_used, reason = "in a test's helpers, a panic is the way to fail")]
@@ -11,6 +11,7 @@ mod support;
 mod forwarding;
 mod limits;
 mod operating;
+mod programs;
 mod recipes;
 mod records;
 mod recovery;

@@ -105,3 +105,81 @@ fn addresses_and_fingerprints_are_pinned() {
         ]
     );
 }
+
+#[test]
+fn scheme_2_digests_and_edition_2_addresses_are_pinned() {
+    const MIXED: &str = "multipart/mixed; boundary=b";
+    const LATIN_1: &str = "application/json; charset=iso-8859-1";
+    const EXTRACT: &str = "caller.extract = { header = 'Authorization', pattern = 'id=(\\w+)' }";
+    let keyed = ("idempotency-key", "k");
+    let bare_lf = upload(&[("name=a", "x")]).replace("\r\n", "\n");
+    let nested = "--b\r\nContent-Type: multipart/related; boundary=c; start=r\r\n\r\n\
+                  --c\r\nContent-ID: r\r\n\r\nx\r\n--c--\r\n--b--\r\n";
+    let pin = |policy: &str, target: &str, headers: &[(&str, &str)], media_type, body: &[u8]| {
+        let file = format!("[defaults]\ndedupe_by = 'request'\ncompare.edition = 2\n{policy}");
+        let (mut head, ()) = Request::post(target).body(()).unwrap().into_parts();
+        head.headers = from_pairs(&[headers, &[("content-type", media_type)]].concat());
+        let matched =
+            test_routes(&file).select(head.method.clone(), head.uri.path(), &head.headers);
+        let (matched, format) = (matched.unwrap(), Format::of(&head.headers));
+        let body = read_body(&matched.route, &format, &body, 1024).unwrap();
+        let policy = &matched.route.policy;
+        let key = Key::from_headers(&head.headers, &policy.key).unwrap();
+        let caller = Caller::by_credentials(&policy.caller, &head.headers);
+        let write =
+            Write::new("shop", &matched, CallId([0; 16]), &head, &body, caller, key.as_ref());
+        let Write { id, fingerprint, audience, .. } = write.unwrap();
+        let rest = [fingerprint.raw, fingerprint.signature, audience.digest];
+        let rest = rest.into_iter().flatten().map(|it| hex::encode(it.0));
+        let site = fingerprint.site.map(|it| hex::encode(it.0));
+        let all = [id.to_string(), fingerprint.digest.to_string()].into_iter().chain(site);
+        all.chain(rest).collect::<Vec<_>>().join(" ")
+    };
+    let (host, unique) = (("host", "A.test:80"), "unique = { name = 'n', field = 'a' }");
+    let all = [
+        pin("", "/a;v=1/b;jsessionid=x;w", &[host], JSON, b"{}"),
+        pin("", "/a", &[("x-http-method-override", "delete")], JSON, b"{}"),
+        pin("", "/a?b[]=1&a[]=2", &[], FORM, b"r[][s]=1&r[][a]=2"),
+        pin("", "/a", &[], LATIN_1, b"[\"\xe9\"]"),
+        pin("", "/a", &[], MIXED, nested.as_bytes()),
+        pin("", "/a", &[], UPLOAD, bare_lf.as_bytes()),
+        pin("compare.host = 'separate'", "/a", &[host], JSON, b"{}"),
+        pin("compare.ignore_cookies = ['l*']", "/a", &[("cookie", "lb=1;a=2;b=3")], JSON, b"{}"),
+        pin("compare.body = 'ignore'", "/a", &[keyed], JSON, b"{}"),
+        pin(
+            &format!("{EXTRACT}\n{unique}"),
+            "/a",
+            &[keyed, ("authorization", "Hawk id=a, mac=1")],
+            JSON,
+            br#"{"a": 1}"#,
+        ),
+    ];
+    assert_eq!(
+        all,
+        [
+            "e970206fc3640dd3f07e739d1e18f4be \
+             3d326bba3f7bcbb6007b933f589d52414704c22a1277eca4133f7807802f4a27 52dcf5eeb77a59de",
+            "364390be224c7bb499637c37c11d5201 \
+             8a8bcb51587edfc76b09cb50dbbcba405ee52461e8bd6261b851cf645cbfc929 e3b0c44298fc1c14",
+            "30ef3be8bfdff57a5c02f8fc9b65a382 \
+             689b18411de7b5b698e27d0baf54ce076bec39037a172c34ef92d1ded77765b6 e3b0c44298fc1c14",
+            "2eaff95247e6f8d1a72da78d00906375 \
+             af1d66505aab63ebd5189c15fbb2780580658d730c3807b32fd8d3a53f317323 e3b0c44298fc1c14",
+            "6af2182e725a64c6eebb37cf6978f8ec \
+             833b3a2451a891abdd6ab98c4a4b7cc6c0db0a56740c3575aa271f59aa21143b e3b0c44298fc1c14",
+            "2e913f85408be34aceb4957638324d76 \
+             56341539c4b98a8717eea3fc50bf65a6a6abd7ac798941a19959bd3b7b6c4f02 e3b0c44298fc1c14",
+            "61047e15b866a8aead7594ab0ac35dab \
+             d6ffd520a7b31f98cfe5eb0427681a8b23ad9658f02fddf90d85f20e80ecda1e",
+            "0fb58822f7033de8b09e054df1e9031e \
+             034d0d811c5bc1d9c53e49dcdee2317b2f61b0d8df00911623bc0ecebd05a12b e3b0c44298fc1c14",
+            "da4b9eb86ce3df9821384566a021f468 \
+             341a2d939330e3634e564a2ab9bc66a4620edd208f63c12c321522a5ee8151e0 e3b0c44298fc1c14 \
+             76d906897ac1241008b856bc4cd44a76",
+            "6a07da052ab383322734158d27152124 \
+             3321e35c536e31d546eb4ed142b22e4747a726b66484bd8ec3ed58850fc7c74c e3b0c44298fc1c14 \
+             de6df5e9bfbf9cc6746c9be981e1e5a9 ef850fcf925c072a3a3107801d3ec27c \
+             4ee72cb6b607fef65d72c1c009d76dae"
+        ]
+    );
+}

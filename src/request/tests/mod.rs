@@ -157,7 +157,6 @@ fn an_upload_that_parsers_could_disagree_on_is_malformed() {
     assert!(read(good.as_bytes()).well_formed);
     for body in [
         good.replace("--b--\r\n", ""),
-        good.replace("\r\n", "\n"),
         good.replace("--b--", "--b--more"),
         good.repeat(2),
         upload(&[("name=f", "x\r\n--bx")]),

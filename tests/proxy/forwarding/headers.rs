@@ -180,21 +180,24 @@ fn connections(scene: &Scene) -> usize {
 fn an_idle_connection_is_reused() {
     let scene = Scene::embedded();
     let proxy = scene.patient("upstream.idle_timeout = '10m'");
-    // A connection may return to the pool a moment after its answer is out.
-    for key in 0..10 {
-        proxy.post(key).send().assert_fresh(201);
-    }
-    assert!(connections(&scene) < 10);
+    let mut writes = 0;
+    until("a connection to be reused", || {
+        writes += 1;
+        proxy.post(writes).send().assert_fresh(201);
+        connections(&scene) < writes
+    });
 }
 
 #[test]
 fn a_connection_is_not_reused_past_the_idle_timeout() {
     let scene = Scene::embedded();
     let proxy = scene.patient("upstream.idle_timeout = '100ms'");
-    proxy.post(1).send().assert_fresh(201);
-    outlast("1s");
-    proxy.post(2).send().assert_fresh(201);
-    assert_eq!(connections(&scene), 2);
+    // The first connection only shows that the upstream keeps them.
+    for key in 0..3 {
+        proxy.post(key).send().assert_fresh(201);
+        outlast("300ms");
+    }
+    assert_eq!(connections(&scene), 3);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod cli;
 mod command_line;
+mod gaps;
 mod lifecycle;
 mod records;
 mod reload;

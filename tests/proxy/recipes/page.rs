@@ -39,6 +39,8 @@ fn a_webhook_receiver_drops_redeliveries() {
     let first = deliver("evt_1", 3).assert_fresh(201);
     deliver("evt_1", 4).assert_replays(&first);
     deliver("evt_2", 1).assert_fresh(201);
+    let other_site = proxy.request("POST /webhooks/payments").header("Host", "b.test");
+    other_site.json(json!({"id": "evt_1"})).send().assert_fresh(201);
 }
 
 #[test]

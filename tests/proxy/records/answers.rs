@@ -175,3 +175,31 @@ fn a_chunked_answer_is_held_to_the_configured_limit() {
     assert_eq!(proxy.post("long").send().assert_fresh(201).text(), "abcabc");
     assert_status_only(&proxy.post("long").send());
 }
+
+#[test]
+fn a_decoded_replay_has_every_frame_and_no_digest_of_the_encoded_body() {
+    const DIGESTS: [&str; 4] = ["Content-Digest", "Repr-Digest", "Digest", "Content-MD5"];
+    // One frame of one uncompressed block.
+    let zstd = |text: &str| {
+        let size = text.len() as u8;
+        [&[0x28, 0xb5, 0x2f, 0xfd, 0x20, size, size << 3 | 1, 0, 0], text.as_bytes()].concat()
+    };
+    let skippable = vec![0x50, 0x2a, 0x4d, 0x18, 1, 0, 0, 0, 0];
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "");
+    for (coding, body) in [
+        ("gzip", [gzip("one "), gzip("two")].concat()),
+        ("zstd", [zstd("one "), skippable, zstd("two")].concat()),
+    ] {
+        scene.upstream.on(move |_| {
+            let reply = Reply::bytes(201, body.clone()).header("Content-Encoding", coding);
+            DIGESTS.iter().fold(reply, |reply, name| reply.header(name, "x"))
+        });
+        let accepting = proxy.post(coding).header("Accept-Encoding", coding);
+        let first = accepting.send().assert_fresh(201);
+        assert_eq!(accepting.send().assert_replays(&first).header("Digest"), Some("x"));
+        let decoded = proxy.post(coding).send();
+        assert_eq!(decoded.text(), "one two", "{coding}");
+        assert_eq!(DIGESTS.map(|name| decoded.header(name)), [None; 4]);
+    }
+}

@@ -196,3 +196,35 @@ fn a_keyless_route_can_have_references() {
     order(1).send().assert_replays(&first);
     assert_duplicate(order(2), json!(1));
 }
+
+#[test]
+fn a_duplicate_is_shown_the_id_only_if_it_could_be_shown_the_answer() {
+    let scene = &Scene::embedded();
+    let unique = "unique = { name = 'orders', field = 'ref', id = 'id' }";
+    let proxy =
+        guard(scene, &format!("key.required = true\ncompare.headers = ['Tenant']\n{unique}"));
+    for (index, header) in ["Tenant", "Cookie"].into_iter().enumerate() {
+        let send = |key, value| {
+            let request = proxy.post(format!("{header}-{key}")).json(json!({"ref": index}));
+            request.header(header, value).send()
+        };
+        let id = send(1, "who=ann").assert_fresh(201).json()["id"].clone();
+        for (key, value, shown) in [(2, "who=ann", id), (3, "who=bob", Value::Null)] {
+            let refusal = send(key, value).assert_error(409, "duplicate_reference");
+            assert_eq!(refusal.json()["id"], shown, "{header}: {value}");
+        }
+    }
+}
+
+#[test]
+fn listed_statuses_take_a_reference_and_separate_hosts_have_their_own() {
+    let scene = &Scene::embedded();
+    let unique = "unique = { name = 'orders', field = 'ref', success = [303] }";
+    let proxy = guard(scene, &format!("key.required = true\ncompare.host = 'separate'\n{unique}"));
+    scene.upstream.on(status_in_path);
+    let to = |status| proxy.post("k").to(&format!("POST /{status}")).json(json!({"ref": "A"}));
+    to(302).send().assert_fresh(302);
+    to(303).send().assert_fresh(303);
+    to(201).send().assert_error(409, "duplicate_reference");
+    to(201).header("Host", "other.test").send().assert_fresh(201);
+}

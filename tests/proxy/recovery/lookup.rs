@@ -154,3 +154,48 @@ fn a_found_value_over_max_size_is_sent_whole_once() {
     assert_recovered(&proxy.post("k").send(), 200, large);
     assert!(proxy.post("k").send().is_omitted());
 }
+
+#[test]
+fn a_finding_that_fails_verify_proves_nothing() {
+    let scene = &Scene::embedded();
+    let lookup = "get = '/orders?rfe={body.ref}', select = '0', verify.order.ref = '{body.ref}'";
+    let resend = "recovery.on_unknown = 'resend_if_absent'\nrecovery.resend_after = '1ms'";
+    let proxy = guard(scene, &format!("ttl = '1h'\n{resend}\nrecovery.lookup = {{ {lookup} }}"));
+    let request = proxy.post("k").json(json!({"ref": 17}));
+    lose(scene, &request);
+    for order in [json!({"ref": 18}), json!({"ref": null}), json!({})] {
+        answer_reads(scene, 200, json!([{"order": order}]));
+        assert_unknown(&request);
+    }
+    proxy.logs("fails `verify`");
+    answer_reads(scene, 200, json!([{"order": {"ref": "17"}}]));
+    assert_recovered(&request.send(), 200, json!({"order": {"ref": "17"}}));
+    scene.assert_runs(1);
+}
+
+#[test]
+fn headers_cookies_and_the_host_can_be_placeholders() {
+    let scene = &Scene::embedded();
+    let proxy =
+        guard(scene, "recovery.lookup.get = '/{host}/{header.Shop}/{cookie.cart}/{query.n}'");
+    let request = proxy.post("k").to("POST /orders?n=a+b").header("Host", "API.test:80");
+    let request = request.header("Shop", "s/1").header("Cookie", "x=1; cart=c");
+    lose(scene, &request);
+    request.send();
+    assert_eq!(read_targets(scene), ["/api.test/s%2F1/c/a%20b"]);
+}
+
+#[test]
+fn a_misspelt_placeholder_or_select_is_named_in_the_log() {
+    for (lookup, cause) in [
+        ("get = '/orders/{body.amuont}'", "{body.amuont} has no value"),
+        ("get = '/orders/{key}', select = 'itmes.0'", "itmes.0"),
+    ] {
+        let scene = &Scene::embedded();
+        let proxy = guard(scene, &format!("recovery.lookup = {{ {lookup} }}"));
+        lose(scene, &proxy.post("k"));
+        answer_reads(scene, 200, json!({"items": [{"id": 1}]}));
+        assert_unknown(&proxy.post("k"));
+        proxy.logs(cause);
+    }
+}

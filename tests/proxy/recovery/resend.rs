@@ -154,3 +154,45 @@ fn absent_does_not_count_if_the_record_changed_during_the_lookup() {
     assert_recovered(&proxy.post("k").send(), 200, json!(7));
     scene.assert_runs(2);
 }
+
+#[test]
+fn a_held_record_outlasts_resend_after_and_an_answer_does_not() {
+    let scene = &Scene::embedded();
+    let recovery = "recovery = { on_unknown = 'resend', resend_after = '1h' }";
+    let proxy = guard(scene, &format!("ttl = '100ms'\n{recovery}"));
+    lose(scene, &proxy.post("lost"));
+    proxy.post("done").send().assert_fresh(201);
+    until("the answer to expire", || !proxy.post("done").send().is_replay());
+    assert_unknown(&proxy.post("lost"));
+}
+
+#[test]
+fn a_failed_resend_does_not_say_that_nothing_was_sent() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "recovery = { on_unknown = 'resend', resend_after = '1ms' }");
+    lose(scene, &proxy.post("k"));
+    scene.upstream.stop();
+    let resend = proxy.post("k").past(&["outcome_unknown"]);
+    let detail = resend.assert_error(502, "upstream_unreachable").text();
+    assert!(detail.contains("An earlier attempt may have run"), "{detail}");
+    assert!(proxy.post("new").send().text().contains("Nothing was sent"));
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn an_owner_that_cannot_renew_its_lease_hangs_up_on_the_upstream() {
+    let scene = &Scene::redis();
+    let proxy = scene.proxy("store.lease = '1s'\ndefaults.recovery.on_unknown = 'resend'");
+    let (closed, on_close) = std::sync::mpsc::channel();
+    scene.upstream.on(move |_| {
+        let closed = closed.clone();
+        Reply::script(move |connection| {
+            _ = std::io::copy(connection, &mut std::io::sink());
+            closed.send(()).map_err(std::io::Error::other)
+        })
+    });
+    let client = scene.in_flight(proxy.post("k"));
+    scene.redis.as_ref().unwrap().kill();
+    on_close.recv_timeout(PATIENCE).unwrap();
+    client.join().unwrap().unwrap().assert_error(502, "outcome_unknown");
+}

@@ -10,8 +10,8 @@ fn with_no_settings_every_write_with_a_key_is_guarded_and_nothing_else() {
         let request = proxy.request(&format!("{method} /anything"));
         retry(request.clone(), request)
     };
-    assert_eq!(["POST", "PUT", "PATCH", "DELETE"].map(twice), [Replayed; 4]);
-    assert_eq!(["GET", "OPTIONS", "PURGE"].map(twice), [Ran; 3]);
+    assert_eq!(["POST", "PUT", "PATCH", "DELETE", "PURGE"].map(twice), [Replayed; 5]);
+    assert_eq!(["GET", "OPTIONS"].map(twice), [Ran; 2]);
     assert_eq!(as_keyed(proxy.keyless(), proxy.keyless()), Ran);
 }
 
@@ -72,13 +72,15 @@ fn no_spelling_of_a_path_escapes_its_route_or_makes_a_second_record() {
         "//deals///a1/docs",
         "/deals/./a1/x/../docs",
         "/../deals/a1/%2e/docs",
-        "/deals;v=1/a1;x/docs;jsessionid=9",
+        "/deals;/a1/docs;jsessionid=9",
         "/%64eals/%61%31/d%6Fcs",
     ] {
         let odd = proxy.request(&format!("POST {path}"));
         assert_eq!(retry(odd, proxy.request("POST /deals/a1/docs")), Replayed, "{path}");
         assert_eq!(scene.upstream.writes().last().unwrap().target, path);
     }
+    let to = |path| proxy.request(&format!("POST {path}"));
+    assert_eq!(retry(to("/deals;v=1/a1;x/docs"), to("/deals/a1/docs")), Reused);
 }
 
 #[test]

@@ -1,0 +1,112 @@
+//! Each way in which a write is protected less than its route suggests is counted and logged.
+
+use crate::support::*;
+
+const GAPS: &str = "idemproxy_guard_gaps_total";
+
+/// Asserts that no other cause was counted, and that the log names `setting`.
+#[track_caller]
+fn assert_gaps(proxy: &Proxy, cause: &str, count: u32, setting: &str) {
+    let series = format!(r#"{GAPS}{{cause="{cause}",route="default"}}"#);
+    assert_eq!([proxy.metric(&series), proxy.metric(GAPS)], [f64::from(count); 2], "{cause}");
+    proxy.logs(setting);
+    assert_eq!(proxy.log().matches(setting).count(), 1, "warnings are throttled");
+}
+
+#[test]
+fn unparsed_body() {
+    for setting in [
+        "dedupe_by = ['id']",
+        "key.field = 'id'",
+        "unique = { name = 'orders', field = 'id' }\nkey.required = true",
+        "compare.ignore = ['at']\ndedupe_by = 'request'",
+    ] {
+        let scene = &Scene::embedded();
+        let proxy = guard(scene, setting);
+        for (index, label) in ["application/json", "text/plain", FORM].into_iter().enumerate() {
+            let request = proxy.keyless().body(label, json!({"id": index}).to_string());
+            let is_keyed = setting.starts_with("unique");
+            let request = if is_keyed { request.header("Idempotency-Key", index) } else { request };
+            request.send().assert_fresh(201);
+        }
+        assert_gaps(&proxy, "unparsed_body", 2, "body_type");
+    }
+}
+
+#[test]
+fn missing_field() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "dedupe_by = ['amount', 'oredr']");
+    for _ in 0..99 {
+        proxy.keyless().send();
+    }
+    assert_eq!(proxy.metric(GAPS), 0.0);
+    proxy.keyless().send();
+    assert_gaps(&proxy, "missing_field", 1, "oredr");
+}
+
+#[test]
+fn signed_caller() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "");
+    let signed = [
+        "Digest username=\"ann\"",
+        "AWS4-HMAC-SHA256 Credential=ann/1",
+        "OAuth oauth_signature=\"x\"",
+        "Hawk id=\"ann\"",
+        "NTLM abc",
+        "negotiate abc",
+    ];
+    for credentials in signed.into_iter().chain(["Bearer t", "Basic abc", "OAuth t"]) {
+        proxy.post("k").header("Authorization", credentials).send().assert_fresh(201);
+    }
+    assert_gaps(&proxy, "signed_caller", 6, "caller.extract");
+}
+
+#[test]
+fn other_host() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "");
+    for host in ["a.test", "A.test:80", "b.test"] {
+        proxy.post("k").header("Host", host).send();
+    }
+    assert_gaps(&proxy, "other_host", 1, "compare.host");
+}
+
+#[test]
+fn released_5xx() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "");
+    scene.upstream.on(status_in_path);
+    for status in [500, 501, 502, 503, 429] {
+        proxy.post("k").to(&format!("POST /{status}")).send();
+    }
+    assert_gaps(&proxy, "released_5xx", 2, "response.unknown");
+}
+
+#[test]
+fn body_omitted() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "response.max_size = '1KiB'");
+    for size in [0, 1024, 1025] {
+        answer_all(scene, 201, "1".repeat(size));
+        proxy.post(size).send().assert_fresh(201);
+    }
+    assert_gaps(&proxy, "body_omitted", 1, "response.max_size");
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn ran_twice() {
+    let scene = &Scene::redis();
+    let proxy = guard(scene, "");
+    scene.upstream.hold();
+    let first = scene.in_flight(proxy.post("k"));
+    scene.redis.as_ref().unwrap().run::<()>(&["FLUSHALL"]);
+    let second = scene.in_flight(proxy.post("k"));
+    scene.upstream.release();
+    for client in [first, second] {
+        client.join().unwrap().unwrap();
+    }
+    assert_gaps(&proxy, "ran_twice", 1, "recovery.resend_after");
+}
