@@ -145,7 +145,8 @@ fn nothing_but_a_404_from_exists_frees_the_value() {
     }
     on_reads(scene, |_| Reply::hang_up());
     assert_duplicate(order(&proxy, "b"), json!(1));
-    assert_eq!(reads(scene).len(), 5);
+    // The last is asked twice if it met a reused connection.
+    assert!((5..=6).contains(&reads(scene).len()));
 }
 
 #[test]
