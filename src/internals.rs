@@ -106,7 +106,8 @@ pub fn check_path(path: &str) {
     let spelled = line.strip_prefix("POST ").unwrap();
     assert_eq!(ROUTES.find(&Method::POST, spelled).label, route.label);
     assert_eq!(route.request_line(&Method::POST, spelled), line);
-    assert_eq!(route.parameter("rest", spelled), route.parameter("rest", path));
+    let rest = route.parameter("rest", path);
+    assert!(path.contains(';') || route.parameter("rest", spelled) == rest);
 }
 
 /// Whatever decodes survives being stored again.

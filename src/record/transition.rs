@@ -109,7 +109,8 @@ impl Record {
                 let ttl = write.policy().hold_ttl;
                 let mut next = self.open(attempt, Some(lease + ttl));
                 (next.call, next.meta.ttl) = (write.call, ttl);
-                next.meta.fingerprint.signature = write.fingerprint.signature;
+                // Either of two unverified signatures may be the forged one.
+                (next.meta.fingerprint.signature).take_if(|first| Some(*first) != write.fingerprint.signature);
                 next
             }
             Event::Released if self.status() == RecordStatus::Running => {

@@ -157,9 +157,17 @@ impl Route {
         })
     }
 
-    /// The decoded value of a `{parameter}` in a path that this route matched.
+    /// The decoded value of a `{parameter}` in a path that this route matched. It has none if a `;`
+    /// follows, since the backend may or may not take the rest for part of it.
     pub fn parameter(&self, name: &str, path: &str) -> Option<Vec<u8>> {
         let (index, sent) = (self.pattern.as_ref()?.position(name)?, path::segments(path));
+        let is_tail = matches!(self.segments()[index], Segment::Tail(_));
+        let is_cut = |&(depth, rest): &(usize, &str)| {
+            (depth == index + 1 || (is_tail && depth > index)) && !rest.to_lowercase().starts_with("jsessionid=")
+        };
+        if path::parameters(path).iter().any(is_cut) {
+            return None;
+        }
         match &self.segments()[index] {
             Segment::Framed(_, frame) => Some(frame.value(sent.get(index)?)?.to_vec()),
             Segment::Tail(_) => Some(sent.get(index..)?.join(&b'/')),
@@ -280,6 +288,8 @@ mod tests {
         let parameter = |name| routes.find(&Method::POST, path).parameter(name, path);
         assert_eq!(parameter("id").unwrap(), b"x y");
         assert_eq!(parameter("rest").unwrap(), b"b/c");
+        let name = |path| routes.find(&Method::POST, path).parameter("id", path);
+        assert_eq!([name("/a/r;2.txt/b"), name("/a;v=1/r;jsessionid=2/b")], [None, Some(b"r".into())]);
     }
 
     #[test]
