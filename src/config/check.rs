@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use super::{File, Store, values::Period};
 use crate::{
     base::{one_or_many::OneOrMany, text::Secret, tls},
-    store::{Location, redis},
+    store::{Location, postgres, redis},
     upstream::Origin,
 };
 
@@ -114,6 +114,13 @@ pub fn store(store: &Store, folder: &Path) -> Result<Location, Invalid> {
         "must be one URL or path, or with `cluster = true` a list of URLs",
     )?;
     let path = urls.first().map_or(DEFAULT_STORE, |url| url.expose().trim());
+    if postgres::Target::is_meant_by(path) {
+        require(!store.cluster, "store.cluster", "needs Redis, but store.url is PostgreSQL")?;
+        let cause = "needs Redis; PostgreSQL has synchronous_standby_names for this";
+        require(store.wait_replicas == 0, "store.wait_replicas", cause)?;
+        let target = postgres::Target::new(path, store.login()).map_err(invalid("store.url"))?;
+        return Ok(Location::Postgres(Box::new(target)));
+    }
     if path.contains("://") {
         return redis(urls, "store.url");
     }
@@ -122,19 +129,23 @@ pub fn store(store: &Store, folder: &Path) -> Result<Location, Invalid> {
         !path.is_empty() && !path.contains(['@']) && !path.rsplit_once(':').is_some_and(has_port)
             || path.starts_with(['/', '.']),
         "store.url",
-        "is neither a path nor a URL; a Redis URL starts with redis://",
+        "is neither a path nor a URL; a URL starts with redis:// or postgres://",
+    )?;
+    require(!store.cluster, "store.cluster", "needs Redis, but store.url is a path")?;
+    require(
+        store.wait_replicas == 0,
+        "store.wait_replicas",
+        "needs Redis, but store.url is a path",
     )?;
     for (is_set, setting) in [
-        (store.cluster, "store.cluster"),
         (store.username.is_some(), "store.username"),
         (store.password.is_some(), "store.password"),
         (store.password_file.is_some(), "store.password_file"),
         (store.ca_file.is_some(), "store.ca_file"),
         (store.client_cert.is_some(), "store.client_cert"),
         (store.server_name.is_some(), "store.server_name"),
-        (store.wait_replicas > 0, "store.wait_replicas"),
     ] {
-        require(!is_set, setting, "needs Redis, but store.url is a path")?;
+        require(!is_set, setting, "needs Redis or PostgreSQL, but store.url is a path")?;
     }
     Ok(Location::Embedded { path: folder.join(path), is_default: path == DEFAULT_STORE })
 }

@@ -88,8 +88,8 @@ section! {
     }
 
     pub struct Store {
-        /// A `redis://` or `rediss://` URL, or the path of an embedded store; `"idemproxy.db"` if
-        /// left out. With `cluster`, a list of seed nodes is allowed.
+        /// A `redis://`, `rediss://` or `postgres://` URL, or the path of an embedded store;
+        /// `"idemproxy.db"` if left out. With `cluster`, a list of seed nodes is allowed.
         url: Option<OneOrMany<Secret>> = None,
         /// Whether `url` leads to a Redis Cluster.
         cluster: bool = false,

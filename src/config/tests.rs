@@ -149,7 +149,7 @@ fn a_fault_is_reported_with_its_line_and_cause() {
         ("[server]\ntls = { cert = 'a', key = 'b' }", "conf/a"),
         ("[admin]\ntoken = ''", "not empty"),
         ("[store]\nurl = 'localhost:6379'", "starts with redis://"),
-        ("[store]\nurl = 'postgres://db'", "must be like redis://"),
+        ("[store]\nurl = 'mysql://db'", "must be like redis://"),
         ("[store]\nurl = ['redis://a', 'redis://b']", "cluster = true"),
         ("[store]\nwait_replicas = 1", "needs Redis"),
         ("[store]\nnamespace = '{a}'", "letters, digits"),

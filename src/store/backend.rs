@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use self::memory::{Memory, Reservation};
 use super::{
     Address, CallId, Engine, Entry, Health, Location, Options, Page, Put, Revision, Store,
-    StoreError, redis::Redis, sqlite::Sqlite,
+    StoreError, postgres::Postgres, redis::Redis, sqlite::Sqlite,
 };
 use crate::{base::memory, telemetry::Metrics};
 
@@ -26,6 +26,7 @@ pub struct Backend {
 enum Kind {
     Embedded(Sqlite),
     Redis(Redis),
+    Postgres(Postgres),
 }
 
 macro_rules! measured {
@@ -34,6 +35,7 @@ macro_rules! measured {
         let result = match &*$backend.kind {
             Kind::Embedded(store) => store.$name($($argument),*).await,
             Kind::Redis(store) => store.$name($($argument),*).await,
+            Kind::Postgres(store) => store.$name($($argument),*).await,
         };
         $backend.health.operated(started, result.as_ref().err());
         result
@@ -55,6 +57,9 @@ impl Backend {
                 })?)
             }
             Location::Redis(target) => Kind::Redis(Redis::new(*target, options, health.clone())),
+            Location::Postgres(target) => {
+                Kind::Postgres(Postgres::new(*target, options, health.clone()))
+            }
         };
         Ok(Self { kind: Arc::new(kind), health, memory: options.memory.clone() })
     }

@@ -4,6 +4,7 @@ mod backend;
 #[cfg(test)]
 mod contract;
 mod health;
+pub mod postgres;
 pub mod redis;
 mod sqlite;
 
@@ -155,6 +156,7 @@ impl Login {
 pub enum Location {
     Embedded { path: PathBuf, is_default: bool },
     Redis(Box<redis::Target>),
+    Postgres(Box<postgres::Target>),
 }
 
 impl fmt::Display for Location {
@@ -162,6 +164,7 @@ impl fmt::Display for Location {
         match self {
             Self::Embedded { path, .. } => write!(f, "embedded, in {}", path.display()),
             Self::Redis(target) => target.fmt(f),
+            Self::Postgres(target) => target.fmt(f),
         }
     }
 }

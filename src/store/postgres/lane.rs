@@ -1,0 +1,180 @@
+//! A queue, and the connections that serve it. Whatever arrives while they are busy goes into the
+//! next batch, so that many operations share each commit.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{
+    sync::{self, mpsc, oneshot},
+    task::JoinSet,
+    time::{Instant, sleep, timeout, timeout_at},
+};
+
+use super::{
+    batch::{self, Found, Kind, Operation},
+    server::{Connection, Failure, Server},
+};
+use crate::{base::sync::lock, store::StoreError};
+
+const MAX_QUEUE: usize = 16_384;
+const MAX_BATCH: usize = 128;
+/// A batch takes no more operations once it has this many bytes.
+const BATCH_SIZE: usize = 1 << 20;
+/// A connection's buffers never shrink, so it is replaced after a batch of this many bytes.
+const OVERSIZE: usize = 4 << 20;
+/// How often an idle worker makes sure that it has a connection.
+const IDLE_CHECK: Duration = Duration::from_secs(1);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+/// How long past `store.timeout` a batch may run on a server that is up. Hanging up sooner would
+/// not stop it, and would add a connection to a server that is already slow.
+const GRACE: Duration = Duration::from_secs(30);
+
+type Reply = oneshot::Sender<Result<Vec<Found>, StoreError>>;
+type Queue = sync::Mutex<mpsc::Receiver<Job>>;
+
+pub struct Lane(mpsc::Sender<Job>);
+
+struct Job {
+    /// Taken by a worker to send it, or by its caller to give up, who so knows that it never ran.
+    operation: Arc<Mutex<Option<Operation>>>,
+    size: usize,
+    reply: Reply,
+}
+
+impl Lane {
+    pub fn start(server: &Arc<Server>, connections: usize, tasks: &mut JoinSet<()>) -> Self {
+        let (sender, queue) = mpsc::channel(MAX_QUEUE);
+        let queue = Arc::new(Queue::new(queue));
+        for _ in 0..connections {
+            tasks.spawn(work(server.clone(), queue.clone()));
+        }
+        Self(sender)
+    }
+
+    pub async fn run(
+        &self,
+        operation: Operation,
+        deadline: Instant,
+    ) -> Result<Vec<Found>, StoreError> {
+        let (size, writes) = (operation.size(), operation.kind.writes());
+        let operation = Arc::new(Mutex::new(Some(operation)));
+        let (reply, result) = oneshot::channel();
+        if self.0.try_send(Job { operation: operation.clone(), size, reply }).is_err() {
+            return Err(StoreError::NotApplied("the store's queue is full".into()));
+        }
+        if let Ok(Ok(result)) = timeout_at(deadline, result).await {
+            return result;
+        }
+        let was_sent = lock(&operation).take().is_none();
+        Err(Failure::timeout().store_error(was_sent && writes))
+    }
+}
+
+async fn work(server: Arc<Server>, queue: Arc<Queue>) {
+    let (mut connection, mut jobs) = (None::<Connection>, Vec::<Job>::new());
+    loop {
+        connection.take_if(|connection| !server.is_usable(connection));
+        // Connecting ahead of need keeps the store working when file descriptors run out.
+        if connection.is_none() && (server.is_up() || !jobs.is_empty()) {
+            match server.connect().await {
+                Ok(made) => connection = Some(made),
+                Err(failure) => {
+                    jobs.drain(..)
+                        .for_each(|job| _ = job.reply.send(Err(failure.store_error(false))));
+                    sleep(RECONNECT_PAUSE).await;
+                }
+            }
+        }
+        if jobs.is_empty() {
+            jobs = timeout(IDLE_CHECK, next_batch(&queue)).await.unwrap_or_default();
+        } else if let Some(open) = &connection
+            && !serve(&server, open, std::mem::take(&mut jobs)).await
+        {
+            connection = None;
+        }
+    }
+}
+
+async fn next_batch(queue: &Queue) -> Vec<Job> {
+    let mut queue = queue.lock().await;
+    let (mut jobs, mut size, mut next) = (Vec::new(), 0, queue.recv().await);
+    while let Some(job) = next.take() {
+        size += job.size;
+        jobs.push(job);
+        if jobs.len() < MAX_BATCH && size < BATCH_SIZE {
+            next = queue.try_recv().ok();
+        }
+    }
+    jobs
+}
+
+/// Answers the jobs, and says whether to keep the connection.
+async fn serve(server: &Server, connection: &Connection, jobs: Vec<Job>) -> bool {
+    let size: usize = jobs.iter().map(|job| job.size).sum();
+    let wanted = jobs.into_iter().filter(|job| !job.reply.is_closed());
+    let mut batch: Vec<_> =
+        wanted.filter_map(|job| Some((lock(&job.operation).take()?, job.reply))).collect();
+    batch.sort_by(|(a, _), (b, _)| a.key.cmp(&b.key));
+
+    let mut parts = vec![batch];
+    while let Some(mut part) = parts.pop() {
+        part.retain(|(_, reply)| !reply.is_closed());
+        if part.is_empty() {
+            continue;
+        }
+        match commit(server, connection, &part).await {
+            Ok(results) => {
+                part.into_iter().zip(results).for_each(|((_, to), found)| _ = to.send(Ok(found)));
+            }
+            // What the server refused may be one operation, and the rest can do without it.
+            Err(failure) if failure.spares_connection() && part.len() > 1 => {
+                let half = part.split_off(part.len() / 2);
+                parts.extend([half, part]);
+            }
+            Err(failure) => {
+                for (operation, reply) in part {
+                    let may_have_run = operation.kind.writes() && !failure.is_rollback;
+                    _ = reply.send(Err(failure.store_error(may_have_run)));
+                }
+                if !failure.spares_connection() {
+                    let unsent = parts.into_iter().flatten();
+                    unsent.for_each(|(_, reply)| _ = reply.send(Err(failure.store_error(false))));
+                    return false;
+                }
+            }
+        }
+    }
+    size < OVERSIZE
+}
+
+async fn commit(
+    server: &Server,
+    connection: &Connection,
+    batch: &[(Operation, Reply)],
+) -> Result<Vec<Vec<Found>>, Failure> {
+    let operations: Vec<_> = batch.iter().map(|(operation, _)| operation).collect();
+    // One row that somebody keeps locked must leave time for the rest of its batch.
+    let running = batch::run(&connection.client, &operations, server.timeout / 4);
+    let result = tokio::select! {
+        biased;
+        result = running => result.map_err(Failure::from),
+        () = server.falls_silent() => Err(Failure::timeout()),
+        () = sleep(server.timeout.saturating_add(GRACE)) => Err(Failure::timeout()),
+    };
+    match &result {
+        Ok(results) => {
+            let mut outcomes = operations.iter().zip(results);
+            if outcomes.any(|(it, found)| it.kind == Kind::Insert && found.is_empty()) {
+                server.claimed(Ok(()));
+            }
+        }
+        Err(failure) => {
+            if failure.stops_writes() && operations.iter().all(|it| it.kind == Kind::Insert) {
+                server.claimed(Err(failure));
+            }
+        }
+    }
+    result
+}

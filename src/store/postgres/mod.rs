@@ -1,0 +1,179 @@
+//! The PostgreSQL store. Every statement is a transaction of its own, with no name and no session
+//! state, so that a pooler may run each on another connection.
+
+mod batch;
+mod lane;
+mod monitor;
+mod server;
+mod target;
+mod transport;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::{task::JoinSet, time::Instant};
+
+pub use self::target::Target;
+use self::{
+    batch::{Found, Kind, Operation},
+    lane::Lane,
+    server::Server,
+};
+use super::{
+    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space,
+    StoreError,
+};
+use crate::base::{
+    digest::{CallId, RecordId},
+    revision::Revision,
+};
+
+/// An operation that moves more bytes than this takes the lane for large ones.
+const SMALL: usize = 32 << 10;
+/// How much of a value an insert brings back. The server sends its reply before it commits, so a
+/// long reply to a proxy that has frozen would keep the whole batch's rows locked.
+const INLINE: usize = 2048;
+
+pub struct Postgres {
+    server: Arc<Server>,
+    writes: Lane,
+    /// Apart from the writes, so that they need not wait for a commit.
+    reads: Lane,
+    large: Lane,
+    namespace: String,
+    /// They end with the store.
+    _tasks: JoinSet<()>,
+}
+
+impl Postgres {
+    pub fn new(target: Target, options: &Options, health: Arc<Health>) -> Self {
+        let server = Arc::new(Server::new(target, options.timeout, health));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(monitor::run(server.clone()));
+        // With two connections, one batch runs while the other waits for the disk.
+        let [writes, reads, large] = [2, 1, 2].map(|count| Lane::start(&server, count, &mut tasks));
+        Self { server, writes, reads, large, namespace: options.namespace.clone(), _tasks: tasks }
+    }
+
+    /// No namespace contains a zero byte, so the keys of each sort together.
+    fn key(&self, Address(space, id): Address) -> Vec<u8> {
+        [self.namespace.as_bytes(), &[0, space as u8], &id.0].concat()
+    }
+
+    fn operation(&self, kind: Kind, at: Address) -> Operation {
+        Operation::new(kind, self.key(at))
+    }
+
+    fn deadline(&self) -> Instant {
+        Instant::now() + self.server.timeout.min(Duration::from_secs(86_400))
+    }
+
+    async fn run(&self, operation: Operation, deadline: Instant) -> Result<Vec<Found>, StoreError> {
+        let writes = operation.kind.writes();
+        if writes && let Some(cause) = self.server.refusal() {
+            return Err(StoreError::NotApplied(cause.into()));
+        }
+        let lane = match writes {
+            _ if operation.size() > SMALL => &self.large,
+            true => &self.writes,
+            false => &self.reads,
+        };
+        lane.run(operation, deadline).await
+    }
+
+    /// Whether the write was done.
+    async fn write(&self, operation: Operation) -> Result<bool, StoreError> {
+        Ok(self.run(operation, self.deadline()).await?.is_empty())
+    }
+
+    /// Tries a small read first, since most values are small whatever the limit.
+    async fn fetch(
+        &self,
+        at: Address,
+        limit: usize,
+        deadline: Instant,
+    ) -> Result<Option<Entry>, StoreError> {
+        let mut bound = limit.min(SMALL);
+        loop {
+            let read = Operation { bound: bound as u64, ..self.operation(Kind::Read, at) };
+            match self.run(read, deadline).await?.pop().map(|found| found.entry) {
+                Some(entry) if entry.value.len() == bound && bound < limit => bound = limit,
+                found => return Ok(found),
+            }
+        }
+    }
+}
+
+impl Engine for Postgres {
+    async fn insert(
+        &self,
+        at: Address,
+        put: Put,
+        limit: usize,
+    ) -> Result<Option<Bytes>, StoreError> {
+        let (deadline, bound) = (self.deadline(), limit.min(INLINE));
+        let mut reads_first = !self.server.takes_writes();
+        // A long value may be gone by the time that it is read, but hardly twice.
+        for _ in 0..3 {
+            if reads_first && let Some(entry) = self.fetch(at, limit, deadline).await? {
+                return Ok(Some(entry.value));
+            }
+            let insert = Operation { bound: bound as u64, ..self.operation(Kind::Insert, at) };
+            let found = self.run(insert.with(put.clone()), deadline).await?.pop();
+            match found.map(|found| found.entry.value) {
+                Some(head) if head.len() == bound && bound < limit => reads_first = true,
+                found => return Ok(found),
+            }
+        }
+        Err(StoreError::NotApplied("the value changed each time it was read".into()))
+    }
+
+    async fn read(&self, at: Address, limit: usize) -> Result<Option<Entry>, StoreError> {
+        self.fetch(at, limit, self.deadline()).await
+    }
+
+    async fn swap(
+        &self,
+        at: Address,
+        revision: Revision,
+        put: Option<Put>,
+    ) -> Result<bool, StoreError> {
+        let operation = match put {
+            Some(put) => self.operation(Kind::Swap, at).with(put),
+            None => self.operation(Kind::Delete, at),
+        };
+        self.write(Operation { token: revision.into(), ..operation }).await
+    }
+
+    async fn charge(
+        &self,
+        at: Address,
+        claim: CallId,
+        amount: u64,
+        limit: u64,
+    ) -> Result<bool, StoreError> {
+        let (charge, ttl) = (self.operation(Kind::Charge, at), Some(COUNTER_TTL));
+        self.write(Operation { token: claim.0.into(), ttl, amount, bound: limit, ..charge }).await
+    }
+
+    async fn refund(&self, at: Address, claim: CallId) -> Result<(), StoreError> {
+        let refund = Operation { token: claim.0.into(), ..self.operation(Kind::Refund, at) };
+        self.write(refund).await.map(drop)
+    }
+
+    async fn scan(&self, cursor: Option<String>) -> Result<Page, StoreError> {
+        let first = cursor.map_or(Ok(RecordId([0; 16])), |cursor| cursor.parse());
+        let first = Address(Space::Records, first.map_err(|_| StoreError::BadCursor)?);
+        let scan = Operation {
+            token: self.key(Address(Space::Records, RecordId([0xff; 16]))),
+            amount: SCAN_STEP as u64 + 1,
+            bound: HEAD_SIZE as u64,
+            ..self.operation(Kind::Scan, first)
+        };
+        let found = self.run(scan, self.deadline()).await?;
+        let next = found.get(SCAN_STEP).map(|found| found.id.to_string());
+        let entries = found.into_iter().take(SCAN_STEP).map(|found| (found.id, found.entry));
+        let live = entries.filter(|(_, entry)| entry.ttl_remaining != Some(Duration::ZERO));
+        Ok(Page { entries: live.collect(), next })
+    }
+}
