@@ -4,19 +4,24 @@ use std::{
     collections::BTreeSet,
     net::TcpListener,
     process::{Child, Command, Stdio},
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use tempfile::TempDir;
 use tokio::{task::JoinSet, time::sleep};
 
+use self::postgres_server::Postgres;
 use super::*;
 use crate::{
     base::{memory::Memory, revision::revision_of},
     config::{Config, Sources},
     telemetry::Metrics,
 };
+
+#[allow(dead_code, reason = "the scenarios use more of it")]
+#[path = "../../tests/proxy/support/postgres.rs"]
+mod postgres_server;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -36,6 +41,12 @@ macro_rules! on_each_store {
             #[ignore = "needs redis-server; tests/run installs it"]
             async fn redis() {
                 check(Place::redis().await).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs PostgreSQL; tests/run installs it"]
+            async fn postgres() {
+                check(Place::postgres()).await;
             }
         }
     )*};
@@ -63,6 +74,20 @@ on_each_store! {
         }
         let (inserted, swapped): (Vec<_>, Vec<_>) = racers.join_all().await.into_iter().unzip();
         assert_eq!([inserted, swapped].map(|wins| wins.iter().filter(|&&won| won).count()), [1, 1]);
+    }
+
+    async fn batches_that_cross_do_not_block_each_other(place) {
+        let (stores, mut racers) = ([place.open("a"), place.open("a")].map(Arc::new), JoinSet::new());
+        for racer in 0..400_u16 {
+            let store = stores[usize::from(racer % 2)].clone();
+            let number = u128::from(if racer % 2 == 0 { racer / 2 % 20 } else { 19 - racer / 2 % 20 });
+            let claim = CallId(u128::from(racer).to_be_bytes());
+            racers.spawn(async move {
+                store.insert(at(number), put("value", None)).await.unwrap();
+                store.charge(Address(Space::Counters, at(number).1), claim, 1, 7).await.unwrap()
+            });
+        }
+        assert_eq!(racers.join_all().await.iter().filter(|&&won| won).count(), 20 * 7);
     }
 
     async fn a_swap_needs_the_revision(place) {
@@ -232,6 +257,13 @@ impl Place {
             .await;
             place.url = format!("redis://127.0.0.1:{port}");
         }
+        place
+    }
+
+    fn postgres() -> Self {
+        static SERVER: LazyLock<Postgres> = LazyLock::new(|| Postgres::shared(None));
+        let (mut place, role) = (Self::embedded(), SERVER.new_role());
+        place.url = format!("postgres://{role}@/postgres?host={}", SERVER.folder().display());
         place
     }
 

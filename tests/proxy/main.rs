@@ -1,6 +1,6 @@
 //! Tests of the real binary, over real sockets, against real stores.
 //!
-//! Those that need `redis-server` are ignored by default; `tests/run` installs it and runs them.
+//! Those that need Redis or PostgreSQL are ignored by default; `tests/run` installs and runs them.
 //! Those with `heavy_` in their names are left to `tests/run --all`.
 
 #![allow(clippy::unwrap_used, reason = "in a test's helpers, a panic is the way to fail")]

@@ -1,13 +1,14 @@
 //! The embedded store: one SQLite file.
 
+mod disk;
 mod writer;
 
-use std::{fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
-use self::writer::Writer;
+use self::{disk::Database, writer::Writer};
 use super::{
     Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space,
     StoreError, millis,
@@ -18,9 +19,6 @@ use crate::base::{
     revision::{Revision, revision_of},
 };
 
-/// "idpx", which tells this file from other SQLite databases.
-const APPLICATION_ID: i64 = 0x6964_7078;
-const SCHEMA_VERSION: i64 = 1;
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS entries (key BLOB NOT NULL UNIQUE, expires INTEGER, value BLOB NOT NULL);
     CREATE INDEX IF NOT EXISTS entries_by_expiry ON entries (expires);
@@ -31,8 +29,6 @@ const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS shares_by_expiry ON shares (expires);";
 /// The `claim` of the row that holds a counter's total.
 const TOTAL: &[u8] = b"";
-/// The most expired rows of each table that one transaction removes.
-const PURGE_STEP: usize = 256;
 
 pub struct Sqlite {
     writer: Writer,
@@ -41,25 +37,9 @@ pub struct Sqlite {
 
 impl Sqlite {
     pub fn open(path: &Path, options: &Options, health: Arc<Health>) -> Result<Self, BoxError> {
-        // Answers are private. SQLite gives its side files the same mode.
-        OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
-        let connection = Connection::open(path)?;
-        let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
-        match (pragma("application_id")?, pragma("user_version")?) {
-            (APPLICATION_ID, SCHEMA_VERSION) => {}
-            (APPLICATION_ID, _) => return Err("it was written by a later idemproxy".into()),
-            (0, 0) if pragma("schema_version")? == 0 => {}
-            _ => return Err("it is some other program's database".into()),
-        }
-        connection.execute_batch(&format!(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
-             PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 4096;
-             BEGIN IMMEDIATE; {SCHEMA}
-             PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION};
-             COMMIT;"
-        ))?;
+        let db = Database::open(path, SCHEMA, options.timeout.min(Duration::from_secs(60)))?;
         Ok(Self {
-            writer: Writer::start(connection, options.timeout, purge, health)?,
+            writer: Writer::start(db, options.timeout, purge, health)?,
             namespace: options.namespace.clone(),
         })
     }
@@ -227,15 +207,15 @@ fn set_charged(
     upsert.execute((counter, claim, amount, now + millis(COUNTER_TTL)))
 }
 
-/// Removes some expired rows, and says whether there may be more.
-fn purge(db: &Connection, now: i64) -> rusqlite::Result<bool> {
+/// Removes up to `step` expired rows of each table, and says whether there may be more.
+fn purge(db: &Connection, now: i64, step: usize) -> rusqlite::Result<bool> {
     let mut more = false;
     for sql in [
         "DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE expires <= ? LIMIT ?)",
         "DELETE FROM shares WHERE (tally, claim) IN
          (SELECT tally, claim FROM shares WHERE expires <= ? LIMIT ?)",
     ] {
-        more |= db.prepare_cached(sql)?.execute([now, PURGE_STEP as i64])? == PURGE_STEP;
+        more |= db.prepare_cached(sql)?.execute([now, step as i64])? == step;
     }
     Ok(more)
 }

@@ -8,23 +8,27 @@ use std::{
             Receiver, RecvTimeoutError, SyncSender, {self},
         },
     },
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
-use rusqlite::{Connection, ErrorCode, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode};
 use tokio::sync::oneshot;
 
+use super::disk::{Database, is_full};
 use crate::{
     base::BoxError,
     store::{Health, StoreError},
+    telemetry::warn_throttled,
 };
 
 const MAX_QUEUE: usize = 16_384;
 const MAX_BATCH: usize = 512;
 const PURGE_INTERVAL: Duration = Duration::from_secs(1);
+/// The most expired rows of each table that one transaction removes.
+const PURGE_STEP: usize = 256;
 
-/// Does some housekeeping at a time in milliseconds, and says whether more is due.
-type Purge = fn(&Connection, i64) -> rusqlite::Result<bool>;
+/// Does a step of housekeeping at a time in milliseconds, and says whether more is due.
+type Purge = fn(&Connection, i64, usize) -> rusqlite::Result<bool>;
 
 pub struct Writer {
     queue: SyncSender<Message>,
@@ -65,16 +69,16 @@ impl<T: Send, F: FnMut(&Connection, i64) -> rusqlite::Result<T> + Send> Job for 
 
 impl Writer {
     pub fn start(
-        db: Connection,
+        db: Database,
         timeout: Duration,
         purge: Purge,
         health: Arc<Health>,
     ) -> Result<Self, BoxError> {
-        db.busy_timeout(timeout.min(Duration::from_secs(60)))?;
         let (queue, messages) = mpsc::sync_channel(MAX_QUEUE);
-        health.checked(true);
+        let mut worker = Worker { db, health, is_full: false };
+        worker.probe();
         let thread = std::thread::Builder::new().name("store".into());
-        thread.spawn(move || serve(db, &messages, purge, &health))?;
+        thread.spawn(move || worker.serve(&messages, purge))?;
         Ok(Self { queue, timeout })
     }
 
@@ -102,62 +106,117 @@ impl Writer {
     }
 }
 
-fn serve(mut db: Connection, messages: &Receiver<Message>, purge: Purge, health: &Health) {
-    let mut purge_at = Instant::now();
-    let mut closing = None;
-    while closing.is_none() {
-        let first = match messages.recv_timeout(purge_at.saturating_duration_since(Instant::now()))
-        {
-            Err(RecvTimeoutError::Disconnected) => return,
-            first => first.ok(),
-        };
-        let mut jobs = Vec::new();
-        for message in first.into_iter().chain(messages.try_iter()).take(MAX_BATCH) {
-            match message {
-                Message::Run(job) => jobs.push(job),
-                Message::Close(sender) => closing = Some(sender),
+struct Worker {
+    db: Database,
+    health: Arc<Health>,
+    /// From a write that found no room until a probe finds some.
+    is_full: bool,
+}
+
+impl Worker {
+    fn serve(mut self, messages: &Receiver<Message>, purge: Purge) {
+        let mut purge_at = Instant::now();
+        let mut closing = None;
+        while closing.is_none() {
+            let wait = purge_at.saturating_duration_since(Instant::now());
+            let first = match messages.recv_timeout(wait) {
+                Err(RecvTimeoutError::Disconnected) => break,
+                first => first.ok(),
+            };
+            let mut jobs = Vec::new();
+            for message in first.into_iter().chain(messages.try_iter()).take(MAX_BATCH) {
+                match message {
+                    Message::Run(job) => jobs.push(job),
+                    Message::Close(sender) => closing = Some(sender),
+                }
+            }
+            self.commit(jobs);
+            if Instant::now() >= purge_at && !self.purge(purge) {
+                purge_at = Instant::now() + PURGE_INTERVAL;
+                if self.is_full {
+                    self.probe();
+                }
             }
         }
-        commit(&mut db, jobs, health);
-        if Instant::now() >= purge_at && !transact(&mut db, purge).unwrap_or(false) {
-            purge_at = Instant::now() + PURGE_INTERVAL;
-        }
+        self.db.close();
+        drop(closing);
     }
-    drop(db);
-    drop(closing);
-}
 
-fn commit(db: &mut Connection, mut jobs: Vec<Box<dyn Job>>, health: &Health) {
-    if jobs.is_empty() {
-        return;
-    }
-    let changes = db.total_changes();
-    let result = transact(db, |db, now| jobs.iter_mut().try_for_each(|job| job.run(db, now)));
-    // A read that works says nothing about a disk that is full.
-    if result.is_err() || db.total_changes() != changes {
-        health.checked(result.is_ok());
-    }
-    let error = match result {
-        Ok(()) => None,
-        Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {
-            Some(StoreError::NotApplied(error.to_string()))
+    fn commit(&mut self, mut jobs: Vec<Box<dyn Job>>) {
+        if jobs.is_empty() {
+            return;
         }
-        // On a full disk, the replays in this batch can still succeed without the writes.
-        Err(_) if jobs.len() > 1 => {
-            return jobs.into_iter().for_each(|job| commit(db, vec![job], health));
-        }
-        Err(error) => Some(StoreError::MaybeApplied(error.to_string())),
-    };
-    jobs.into_iter().for_each(|job| job.finish(error.clone()));
-}
+        let changes = self.db.total_changes();
+        let result =
+            self.db.transact(|db, now| jobs.iter_mut().try_for_each(|job| job.run(db, now)));
+        let error = match result {
+            Ok(()) => {
+                // A read that works says nothing about writes.
+                if self.db.total_changes() != changes {
+                    self.wrote();
+                }
+                None
+            }
+            Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {
+                self.failed(&error);
+                Some(StoreError::NotApplied(error.to_string()))
+            }
+            // On a full disk, the replays in this batch can still succeed without the writes.
+            Err(_) if jobs.len() > 1 => {
+                return jobs.into_iter().for_each(|job| self.commit(vec![job]));
+            }
+            Err(error) => {
+                self.failed(&error);
+                Some(match is_full(&error) {
+                    true => StoreError::NotApplied(error.to_string()),
+                    false => StoreError::MaybeApplied(error.to_string()),
+                })
+            }
+        };
+        jobs.into_iter().for_each(|job| job.finish(error.clone()));
+    }
 
-fn transact<T>(
-    db: &mut Connection,
-    work: impl FnOnce(&Connection, i64) -> rusqlite::Result<T>,
-) -> rusqlite::Result<T> {
-    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let output = work(&transaction, now.as_millis() as i64)?;
-    transaction.commit()?;
-    Ok(output)
+    /// Says whether more is due. A log that cannot grow may have room only for a small step.
+    fn purge(&mut self, purge: Purge) -> bool {
+        let mut step = PURGE_STEP;
+        loop {
+            match self.db.transact(|db, now| purge(db, now, step)) {
+                Ok(is_more_due) => return is_more_due,
+                Err(error) if is_full(&error) && step > 1 => step /= 4,
+                Err(error) => {
+                    warn_throttled!(%error, "expired records cannot be removed");
+                    return false;
+                }
+            }
+        }
+    }
+
+    /// Finds out whether there is room, by writing a value and deleting it.
+    fn probe(&mut self) {
+        let sql = "INSERT OR REPLACE INTO entries VALUES (x'', 0, zeroblob(16384));
+                   DELETE FROM entries WHERE key = x''";
+        match self.db.transact(|db, _| db.execute_batch(sql)) {
+            Ok(()) => {
+                self.is_full = false;
+                self.wrote();
+            }
+            Err(error) => self.failed(&error),
+        }
+    }
+
+    fn wrote(&self) {
+        self.health.checked(true);
+        // A small write can fit where others do not, and must not make the log flap.
+        if !self.is_full {
+            self.health.wrote(Ok::<_, &str>(()));
+        }
+    }
+
+    fn failed(&mut self, error: &rusqlite::Error) {
+        self.health.checked(is_full(error));
+        if is_full(error) {
+            self.is_full = true;
+            self.health.wrote(Err(format_args!("the disk is full ({error})")));
+        }
+    }
 }

@@ -260,6 +260,7 @@ on_both_stores! {
         proxy.start();
         proxy.logs("x-tenant");
         let store = scene.store.as_deref().unwrap().trim_start_matches("redis://");
+        let store = store.split_once('@').map_or(store, |(_, place)| place);
         for fact in [&local(proxy.port), &local(proxy.admin_port), &scene.upstream.url(), store] {
             assert!(proxy.log().contains(fact), "no {fact} in the log");
         }

@@ -24,6 +24,10 @@ fn database(scene: &Scene) -> Connection {
 
 /// The only record, after its name.
 fn stored(scene: &Scene) -> Vec<u8> {
+    if let Some((server, role)) = &scene.postgres {
+        let select = "SELECT encode(key || value, 'hex') FROM idemproxy_entries WHERE key <> ''";
+        return hex::decode(server.sql_as(role, select)).unwrap();
+    }
     let Some(redis) = &scene.redis else {
         let both = |row: &rusqlite::Row| Ok([row.get::<_, Vec<u8>>(0)?, row.get(1)?].concat());
         return database(scene).query_one("SELECT key, value FROM entries", [], both).unwrap();
@@ -33,6 +37,10 @@ fn stored(scene: &Scene) -> Vec<u8> {
 }
 
 fn damage(scene: &Scene) {
+    if let Some((server, role)) = &scene.postgres {
+        server.sql_as(role, "UPDATE idemproxy_entries SET value = 'junk' WHERE key <> ''");
+        return;
+    }
     match &scene.redis {
         Some(redis) => redis.run(&["SET", &redis.run::<String>(&["RANDOMKEY"]), "junk"]),
         None => database(scene).execute_batch("UPDATE entries SET value = x'6a756e6b'").unwrap(),
@@ -41,6 +49,13 @@ fn damage(scene: &Scene) {
 
 /// The store is out of reach for as long as `work` takes.
 fn during_outage<T>(scene: &Scene, work: impl FnOnce() -> T) -> T {
+    if let Some((server, role)) = &scene.postgres {
+        server.sql(&format!("ALTER ROLE {role} NOLOGIN"));
+        until("its connections to end", || server.disconnect(role) == 0);
+        let result = work();
+        server.sql(&format!("ALTER ROLE {role} LOGIN"));
+        return result;
+    }
     let Some(redis) = &scene.redis else {
         let lock = database(scene);
         lock.execute_batch("BEGIN EXCLUSIVE").unwrap();

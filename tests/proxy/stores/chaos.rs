@@ -1,4 +1,4 @@
-//! Real processes, killed and frozen at random under load.
+//! Real processes, killed, frozen and cut off at random under load.
 //!
 //! `CHAOS_WRITES` and `CHAOS_FAULTS` lengthen a run, and `--nocapture` shows its counts.
 //! `CHAOS_SEED` picks the faults; where they fall among the writes is up to the scheduler.
@@ -24,36 +24,86 @@ const RECOVERY: &str = "
 enum Fault {
     KillProxy,
     FreezeProxy,
-    KillRedis,
-    FreezeRedis,
+    /// One proxy is cut off from the store.
+    Partition,
+    KillStore,
+    FreezeStore,
+    /// An orderly stop and start.
+    RestartStore,
+    KillPooler,
 }
+
+/// What the proxies of a run keep their records in.
+#[derive(Clone, Copy)]
+enum Store<'a> {
+    Embedded,
+    Redis(&'a Redis),
+    Postgres(&'a Postgres),
+    Pooled(&'a Postgres, &'a PgBouncer),
+}
+
+const ON_ANY_SERVER: [Fault; 8] = {
+    use Fault::*;
+    [KillProxy, KillProxy, KillProxy, FreezeProxy, FreezeProxy, Partition, KillStore, FreezeStore]
+};
 
 #[test]
 #[ignore = "needs redis-server; tests/run installs it"]
 fn heavy_nothing_runs_twice_or_is_lost_with_three_proxies_on_redis() {
-    use Fault::*;
-
     let _alone = heavy();
-    let scene = Scene::redis();
     // The process that rewrites the file would outlive a kill.
-    scene.redis.as_ref().unwrap().set("auto-aof-rewrite-percentage", "0");
-    let mix = [KillProxy, KillProxy, KillProxy, FreezeProxy, FreezeProxy, KillRedis, FreezeRedis];
-    run("three proxies on Redis", &scene, 3, &mix);
+    let redis = Redis::start(&["--auto-aof-rewrite-percentage", "0"]);
+    run("three proxies on Redis", Store::Redis(&redis), &ON_ANY_SERVER);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL; tests/run installs it"]
+fn heavy_nothing_runs_twice_or_is_lost_with_three_proxies_on_postgres() {
+    let _alone = heavy();
+    let server = Postgres::start(free_port(), "");
+    let mix = [&ON_ANY_SERVER[..], &[Fault::RestartStore]].concat();
+    run("three proxies on PostgreSQL", Store::Postgres(&server), &mix);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and PgBouncer; tests/run installs them"]
+fn heavy_nothing_runs_twice_or_is_lost_with_three_proxies_through_pgbouncer() {
+    let _alone = heavy();
+    let server = Postgres::start(free_port(), "");
+    let pooler = PgBouncer::start(&server);
+    let mix = [&ON_ANY_SERVER[..], &[Fault::RestartStore, Fault::KillPooler]].concat();
+    run("three proxies through PgBouncer", Store::Pooled(&server, &pooler), &mix);
 }
 
 #[test]
 fn heavy_nothing_runs_twice_or_is_lost_on_the_embedded_store() {
     let _alone = heavy();
-    run("the embedded store", &Scene::embedded(), 1, &[Fault::KillProxy]);
+    run("the embedded store", Store::Embedded, &[Fault::KillProxy]);
 }
 
-fn run(title: &str, scene: &Scene, proxies: usize, mix: &[Fault]) {
-    let (writes, faults) = (setting("CHAOS_WRITES", 1000), setting("CHAOS_FAULTS", 7));
+fn run(title: &str, store: Store, mix: &[Fault]) {
+    let (writes, faults) =
+        (setting("CHAOS_WRITES", 1000), setting("CHAOS_FAULTS", mix.len().max(7)));
     let seed = setting("CHAOS_SEED", 1);
     let sink = Sink::start();
     let route = format!("[[route]]\nmatch = 'POST {RECOVERED_PATH}'{RECOVERY}");
     let config = [PATIENT, LEASE, "log.calls = false\n", &sink.config(), &route].concat();
-    let proxies: Vec<_> = (0..proxies).map(|_| scene.proxy(&config)).collect();
+    let server = match store {
+        Store::Embedded => None,
+        Store::Redis(redis) => Some(("redis://", redis.port)),
+        Store::Postgres(server) => Some(("postgres://postgres@", server.port)),
+        Store::Pooled(_, pooler) => Some(("postgres://postgres@", pooler.port)),
+    };
+    // Each proxy reaches a server through a relay of its own, which can be cut.
+    let (mut scene, mut proxies, mut relays) = (Scene::embedded(), Vec::new(), Vec::new());
+    for _ in 0..server.map_or(1, |_| 3) {
+        if let Some((scheme, port)) = server {
+            let relay = Relay::start(port);
+            scene.store = Some(format!("{scheme}127.0.0.1:{}", relay.port));
+            relays.push(relay);
+        }
+        proxies.push(scene.proxy(&config));
+    }
 
     let (mut dice, mut hand, mut dealt) = (Dice(seed as u64), Vec::new(), BTreeMap::new());
     let started = Instant::now();
@@ -66,7 +116,7 @@ fn run(title: &str, scene: &Scene, proxies: usize, mix: &[Fault]) {
                 hand = mix.to_vec();
             }
             let fault = hand.swap_remove(dice.below(hand.len()));
-            inflict(fault, scene, &proxies, &mut dice);
+            inflict(fault, store, &proxies, &relays, &mut dice);
             *dealt.entry(fault).or_insert(0) += 1;
         }
         load.advance(writes.saturating_sub(load.keys()).max(50));
@@ -80,31 +130,49 @@ fn run(title: &str, scene: &Scene, proxies: usize, mix: &[Fault]) {
     assert!(report.unknown <= kills * CLIENTS, "{} unknown after {kills} kills", report.unknown);
 }
 
-fn inflict(fault: Fault, scene: &Scene, proxies: &[Proxy], dice: &mut Dice) {
-    let proxy = &proxies[dice.below(proxies.len())];
-    let redis = || scene.redis.as_ref().unwrap();
-    let mut freeze = |process: &Process| {
-        process.signal("STOP");
-        thread::sleep(Duration::from_millis(dice.below(LONGEST_FREEZE_MS) as u64));
-        process.signal("CONT");
+fn inflict(fault: Fault, store: Store, proxies: &[Proxy], relays: &[Relay], dice: &mut Dice) {
+    let victim = dice.below(proxies.len());
+    let proxy = &proxies[victim];
+    let length = Duration::from_millis(dice.below(LONGEST_FREEZE_MS) as u64);
+    let freeze = |signal: &dyn Fn(&str)| {
+        signal("STOP");
+        thread::sleep(length);
+        signal("CONT");
     };
-    match fault {
-        Fault::FreezeProxy => freeze(proxy),
-        Fault::FreezeRedis => freeze(redis()),
-        Fault::KillProxy => {
+    match (fault, store) {
+        (Fault::KillProxy, _) => {
             proxy.kill();
-            proxy.start();
+            return proxy.start();
         }
-        Fault::KillRedis => {
-            redis().kill();
-            redis().restart();
-            // An answer given while the store was down is only in its proxy's memory. Killing
-            // that proxy too would lose it, which is the stated exception to the promise.
-            for proxy in proxies {
-                assert_guards(proxy, &format!("probe-{}", dice.below(usize::MAX)));
-                await_metric(proxy, "answers_unstored", 0);
-            }
+        (Fault::FreezeProxy, _) => return freeze(&|name| proxy.signal(name)),
+        (Fault::FreezeStore, Store::Redis(redis)) => return freeze(&|name| redis.signal(name)),
+        (Fault::FreezeStore, Store::Postgres(server) | Store::Pooled(server, _)) => {
+            return freeze(&|name| server.signal_all(name));
         }
+        (Fault::Partition, _) => relays[victim].cut(|| thread::sleep(length)),
+        (Fault::KillStore, Store::Redis(redis)) => {
+            redis.kill();
+            redis.restart();
+        }
+        (Fault::KillStore, Store::Postgres(server) | Store::Pooled(server, _)) => {
+            server.kill();
+            server.restart();
+        }
+        (Fault::RestartStore, Store::Postgres(server) | Store::Pooled(server, _)) => {
+            server.stop();
+            server.restart();
+        }
+        (Fault::KillPooler, Store::Pooled(_, pooler)) => {
+            pooler.kill();
+            pooler.restart();
+        }
+        _ => panic!("this store has no {fault:?}"),
+    }
+    // An answer given while the store was out of reach is only in its proxy's memory. Killing
+    // that proxy too would lose it, which is the stated exception to the promise.
+    for proxy in proxies {
+        assert_guards(proxy, &format!("probe-{}", dice.below(usize::MAX)));
+        await_metric(proxy, "answers_unstored", 0);
     }
 }
 

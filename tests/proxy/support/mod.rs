@@ -5,10 +5,13 @@ mod clock;
 mod faults;
 mod kit;
 mod load;
+mod pgbouncer;
 mod pki;
+mod postgres;
 mod process;
 mod proxy;
 mod redis;
+mod relay;
 mod sink;
 mod steps;
 mod upstream;
@@ -16,6 +19,7 @@ mod wire;
 
 use std::{
     path::{Path, PathBuf},
+    sync::LazyLock,
     thread::{
         JoinHandle, {self},
     },
@@ -30,10 +34,13 @@ pub use self::{
     faults::*,
     kit::*,
     load::*,
+    pgbouncer::PgBouncer,
     pki::Pki,
+    postgres::Postgres,
     process::{Process, free_port},
     proxy::{CURRENT, Proxy, idemproxy},
     redis::Redis,
+    relay::Relay,
     sink::Sink,
     steps::*,
     upstream::{Call, Reply, Upstream, created},
@@ -45,7 +52,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// What a client is told until the store is back, and has been rid of claims that were in doubt.
 pub const OUTAGE: &[&str] = &["store_unavailable", "in_progress"];
 
-/// Runs each scenario once on the embedded store and once on Redis.
+/// Runs each scenario on the embedded store, on Redis and on PostgreSQL.
 macro_rules! on_both_stores {
     ($(fn $name:ident($scene:ident) $body:block)*) => {$(
         mod $name {
@@ -63,6 +70,12 @@ macro_rules! on_both_stores {
             fn redis() {
                 scenario(&Scene::redis());
             }
+
+            #[test]
+            #[ignore = "needs PostgreSQL; tests/run installs it"]
+            fn postgres() {
+                scenario(&Scene::postgres());
+            }
         }
     )*};
 }
@@ -73,6 +86,8 @@ pub struct Scene {
     /// What `--store` is given. `None` leaves the store to the configuration file.
     pub store: Option<String>,
     pub redis: Option<Redis>,
+    /// The shared server, and the role whose schema is this scene's.
+    pub postgres: Option<(&'static Postgres, String)>,
     folder: TempDir,
 }
 
@@ -80,12 +95,23 @@ impl Scene {
     pub fn embedded() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let store = Some(folder.path().join("records.db").display().to_string());
-        Self { upstream: Upstream::start(), store, redis: None, folder }
+        Self { upstream: Upstream::start(), store, redis: None, postgres: None, folder }
     }
 
     pub fn redis() -> Self {
         let redis = Redis::start(&[]);
         Self { store: Some(redis.url()), redis: Some(redis), ..Self::embedded() }
+    }
+
+    pub fn postgres() -> Self {
+        static SERVER: LazyLock<Postgres> = LazyLock::new(|| Postgres::shared(Some(free_port())));
+        let role = SERVER.new_role();
+        Self { store: Some(SERVER.url(&role)), postgres: Some((&SERVER, role)), ..Self::embedded() }
+    }
+
+    /// A scene whose store is at `url`.
+    pub fn on(url: impl Into<String>) -> Self {
+        Self { store: Some(url.into()), ..Self::embedded() }
     }
 
     pub fn folder(&self) -> &Path {

@@ -1,0 +1,73 @@
+//! A path to a server on loopback that a test can cut.
+
+use std::{
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    thread,
+};
+
+use super::{free_port, until};
+
+pub struct Relay {
+    pub port: u16,
+    state: Arc<State>,
+}
+
+#[derive(Default)]
+struct State {
+    is_cut: AtomicBool,
+    is_over: AtomicBool,
+}
+
+impl Relay {
+    pub fn start(to: u16) -> Self {
+        let relay = Self { port: free_port(), state: Arc::default() };
+        let listener = TcpListener::bind(("127.0.0.1", relay.port)).unwrap();
+        let state = relay.state.clone();
+        thread::spawn(move || {
+            for near in listener.incoming().flatten().take_while(|_| !state.is_over.load(SeqCst)) {
+                let Ok(far) = TcpStream::connect(("127.0.0.1", to)) else { continue };
+                let (near, far) = (Arc::new(near), Arc::new(far));
+                for (from, to) in [(near.clone(), far.clone()), (far, near)] {
+                    let state = state.clone();
+                    thread::spawn(move || carry(&from, &to, &state));
+                }
+            }
+        });
+        relay
+    }
+
+    /// Nothing passes during `work`. A connection that lost bytes in that time is then closed.
+    pub fn cut<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.state.is_cut.store(true, SeqCst);
+        let output = work();
+        self.state.is_cut.store(false, SeqCst);
+        output
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.state.is_over.store(true, SeqCst);
+        self.state.is_cut.store(false, SeqCst);
+        // Wakes the thread that accepts.
+        _ = TcpStream::connect(("127.0.0.1", self.port));
+    }
+}
+
+fn carry(mut from: &TcpStream, mut to: &TcpStream, state: &State) {
+    _ = to.set_nodelay(true);
+    let mut buffer = vec![0; 1 << 16];
+    while let Ok(length @ 1..) = from.read(&mut buffer) {
+        if state.is_cut.load(SeqCst) || to.write_all(&buffer[..length]).is_err() {
+            break;
+        }
+    }
+    until("the cut to end", || !state.is_cut.load(SeqCst));
+    _ = from.shutdown(Shutdown::Both);
+    _ = to.shutdown(Shutdown::Both);
+}
