@@ -19,39 +19,31 @@ fn confined(scene: &Scene, config: &str, limit: u64) -> Proxy {
     proxy
 }
 
-/// Writes until one is refused, and returns the first answer.
-fn fill(proxy: &Proxy) -> Answer {
-    let first = proxy.post("first").send().assert_fresh(201);
-    assert!((0..10_000).any(|key| proxy.post(key).send().error() == Some("store_unavailable")));
-    first
-}
-
 #[test]
 fn a_full_store_says_so_and_takes_writes_again_once_records_have_expired() {
     let scene = Scene::embedded();
-    answer_all(&scene, 201, json!("x".repeat(1500)));
-    let proxy = confined(&scene, "", 300 << 10);
+    // Random, so that no compression lets more of them fit.
+    scene.upstream.on(|_| Reply::json(201, json!(hex::encode(rand::random::<[u8; 30_000]>()))));
+    let proxy = confined(&scene, "defaults.ttl = '3s'", 300 << 10);
     await_metric(&proxy, "store_writable", 1);
-    fill(&proxy);
-    proxy.logs("the disk is full");
-    await_metric(&proxy, "store_writable", 0);
-    assert_eq!(proxy.metric("idemproxy_store_up"), 1.0);
-    proxy.kill();
-
-    // With the limit lifted for a moment, age the records without waiting for them.
-    let file = rusqlite::Connection::open(scene.store.as_ref().unwrap()).unwrap();
-    file.execute_batch("UPDATE entries SET expires = 1").unwrap();
-    drop(file);
-    proxy.start();
-    await_metric(&proxy, "store_writable", 1);
-    (0..50).for_each(|key| _ = assert_guards(&proxy, &format!("later-{key}")));
+    let mut keys = 0..;
+    until("the disk to fill", || {
+        proxy.post(keys.next().unwrap()).send();
+        proxy.log().contains("the disk is full")
+    });
+    proxy.logs("the store takes writes again");
+    scene.upstream.on(created);
+    keys.take(20).for_each(|key| _ = proxy.post(key).past(OUTAGE).assert_fresh(201));
 }
 
 #[test]
 fn a_full_store_starts_and_replays() {
     let scene = Scene::embedded();
     let proxy = confined(&scene, "", 100 << 10);
-    let first = fill(&proxy);
+    let first = proxy.post("first").send().assert_fresh(201);
+    assert!((0..10_000).any(|key| proxy.post(key).send().error() == Some("store_unavailable")));
+    await_metric(&proxy, "store_writable", 0);
+    assert_eq!(proxy.metric("idemproxy_store_up"), 1.0);
     proxy.kill();
     proxy.start();
     await_metric(&proxy, "store_writable", 0);
