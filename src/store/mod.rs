@@ -5,6 +5,7 @@ mod backend;
 mod contract;
 mod health;
 pub mod journal;
+pub mod postgres;
 pub mod redis;
 mod sqlite;
 
@@ -156,6 +157,7 @@ impl Login {
 pub enum Location {
     Embedded { path: PathBuf, is_default: bool },
     Redis(Box<redis::Target>),
+    Postgres(Box<postgres::Target>),
 }
 
 impl fmt::Display for Location {
@@ -163,6 +165,7 @@ impl fmt::Display for Location {
         match self {
             Self::Embedded { path, .. } => write!(f, "embedded, in {}", path.display()),
             Self::Redis(target) => target.fmt(f),
+            Self::Postgres(target) => target.fmt(f),
         }
     }
 }

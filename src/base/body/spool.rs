@@ -21,6 +21,8 @@ use crate::base::memory::{Allowance, Budget, FREE, Memory, tie};
 
 /// A larger upload goes to a file even while there is memory, which many small ones need more.
 const MAX_UPLOAD_IN_MEMORY: u64 = 1 << 20;
+/// How much is gathered for each write to a file, while there is memory for it.
+const WRITE_SIZE: u64 = 64 << 10;
 const COPY_SIZE: usize = 64 << 10;
 
 #[derive(Clone)]
@@ -145,9 +147,9 @@ impl Receiver<'_> {
     /// announcing large bodies.
     fn must_spill(&mut self, to_come: u64) -> bool {
         let (size, bodies) = (self.pending.len() as u64, &self.spool.memory.bodies);
+        let is_bound_for_file = self.file.is_some() || size.saturating_add(to_come) > self.max_in_memory;
         size > FREE
-            && (self.file.is_some()
-                || size.saturating_add(to_come) > self.max_in_memory
+            && ((is_bound_for_file && size >= WRITE_SIZE)
                 || !self.room.get_or_insert_with(|| bodies.allowance()).grow_to(size))
     }
 
