@@ -27,8 +27,8 @@ FAULTS = [
     Fault(
         "An attempt with no status frees its key",
         "guard/attempt.rs",
-        "Err(SendError::MaybeSent) => (AttemptOutcome::Unknown, None)",
-        "Err(SendError::MaybeSent) => (AttemptOutcome::Released, None)",
+        "(AttemptOutcome::Unknown(cause), None)",
+        "(AttemptOutcome::Released, None)",
     ),
     Fault(
         "A release ignores the checkpoint",
@@ -69,8 +69,8 @@ FAULTS = [
     Fault(
         "An operator replaces a stored answer",
         "record/transition.rs",
-        "self.unknown()?;",
-        "",
+        "Event::Resolved(answer) => {\n                self.unknown()?;",
+        "Event::Resolved(answer) => {",
     ),
     Fault(
         "A 404 from exists is believed at once",
@@ -95,6 +95,30 @@ FAULTS = [
         "guard/mod.rs",
         "write.policy().on_store_error == OnStoreError::Forward",
         "true",
+    ),
+    Fault(
+        "The background lookup frees a write that is not quiet",
+        "record/decide.rs",
+        "(was_quiet && is_absent",
+        "(is_absent",
+    ),
+    Fault(
+        "The background lookup frees a write when its reply is unclear",
+        "record/decide.rs",
+        "matches!(lookup, LookupResult::Absent)",
+        "!matches!(lookup, LookupResult::Found(_))",
+    ),
+    Fault(
+        "A claim is not in the index until it is renewed",
+        "guard/admit.rs",
+        "ledger.insert::<Record>(address(write.id), put)",
+        "ledger.insert::<Record>(address(write.id), crate::store::Put { due: None, ..put })",
+    ),
+    Fault(
+        "Erasing a record shortens its life",
+        "record/transition.rs",
+        "let mut next = self.clone();",
+        "let mut next = Self { ttl_remaining: Some(Duration::from_secs(1)), ..self.clone() };",
     ),
     Fault(
         "A repair ignores tombstones",

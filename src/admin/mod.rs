@@ -1,6 +1,9 @@
 //! The admin port: probes, metrics, checkpoints, records and draining.
 
+mod access;
+mod parameters;
 mod records;
+mod summary;
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,28 +11,31 @@ use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue, Method, Request, Response, StatusCode,
-    header::{CONTENT_TYPE, ORIGIN, WWW_AUTHENTICATE},
+    header::{CONTENT_TYPE, WWW_AUTHENTICATE},
 };
 use hyper::body::Incoming;
 use serde_json::json;
 use tokio::time::timeout;
 use tracing::info;
 
-pub use self::records::{Listing, Resolution, State, Summary};
+pub use self::{
+    records::{History, Listing, Resolution},
+    summary::{State, Summary},
+};
 use crate::{
     base::{
         body,
         body::{Body, MAX_JSON},
-        digest::{AttemptToken, Digest, DigestKey},
+        digest::{AttemptToken, DigestKey},
         headers,
         text::Secret,
     },
     guard::InFlight,
     holds::{AdminError, Checkpoints, Holds},
     policy::{Mode, OnStoreError, Policy},
-    request::Routes,
+    request::{Route, Routes},
     store::{Backend, StoreError},
-    telemetry::Metrics,
+    telemetry::{Gap, Metrics},
     upstream::Pool,
 };
 
@@ -42,11 +48,12 @@ pub struct Admin {
     pub is_on_loopback: bool,
     pub body_timeout: Duration,
     pub drain_timeout: Duration,
-    pub holds: Holds<Backend>,
+    pub holds: Arc<Holds<Backend, Pool>>,
     pub checkpoints: Checkpoints<Backend>,
     pub upstream: Pool,
     pub store: Backend,
     pub routes: Arc<ArcSwap<Routes>>,
+    pub namespace: String,
     pub digest_key: DigestKey,
     pub in_flight: Arc<InFlight>,
     pub metrics: Arc<Metrics>,
@@ -71,9 +78,10 @@ pub async fn handle(admin: Arc<Admin>, request: Request<Incoming>) -> Response<B
 async fn dispatch(admin: &Admin, request: Request<Incoming>) -> Handled {
     let (head, body) = request.into_parts();
     let path: Vec<&str> = head.uri.path().split('/').filter(|s| !s.is_empty()).collect();
-    if let ["records" | "drain", ..] = path[..] {
-        authorize(admin, &head.headers)?;
+    if let ["records" | "drain" | "history" | "erase" | "routes", ..] = path[..] {
+        access::authorize(admin, &head.headers)?;
     }
+    let query = head.uri.query().unwrap_or("");
     match (head.method, &path[..]) {
         (Method::GET | Method::HEAD, ["live"]) => Ok(text("live\n")),
         (Method::GET | Method::HEAD, ["ready"]) => ready(admin).await,
@@ -90,35 +98,29 @@ async fn dispatch(admin: &Admin, request: Request<Incoming>) -> Handled {
             admin.checkpoints.save(attempt(&head.headers)?, &content).await?;
             Ok(no_content())
         }
-        (Method::GET, ["records"]) => records::list(admin, head.uri.query().unwrap_or("")).await,
+        (Method::GET, ["records"]) => records::list(admin, query).await,
         (Method::GET, ["records", id]) => records::show(admin, id).await,
-        (Method::DELETE, ["records", id]) => records::release(admin, id).await,
+        (Method::DELETE, ["records", id]) => records::release(admin, id, query).await,
         (Method::PUT, ["records", id, "response"]) => {
-            records::resolve(admin, id, &receive(admin, body, MAX_JSON).await?).await
+            records::resolve(admin, id, query, &receive(admin, body, MAX_JSON).await?).await
         }
+        (Method::POST, ["records", id, "lookup"]) => records::look_up(admin, id, query).await,
+        (Method::GET, ["history"]) => records::history(admin, query).await,
+        (Method::POST, ["erase"]) => records::erase(admin, query).await,
+        (Method::GET, ["routes"]) => routes(admin),
         (Method::POST, ["drain"]) => drain(admin).await,
-        (_, ["live" | "ready" | "metrics" | "checkpoint" | "records" | "drain"])
-        | (_, ["records", _] | ["records", _, "response"]) => {
+        (
+            _,
+            [
+                "live" | "ready" | "metrics" | "checkpoint" | "records" | "drain" | "history"
+                | "erase" | "routes",
+            ],
+        )
+        | (_, ["records", _] | ["records", _, "response" | "lookup"]) => {
             Err(Problem(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method".into()))
         }
         _ => Err(Problem(StatusCode::NOT_FOUND, "there is no such path".into())),
     }
-}
-
-fn authorize(admin: &Admin, request: &HeaderMap) -> Result<(), Problem> {
-    // Comparing digests takes no longer for a guess that is nearly right.
-    let digest = |token: &str| Digest::of(token.as_bytes());
-    let cause = match &admin.token {
-        Some(token) if headers::bearer(request).map(digest) == Some(digest(token.expose())) => {
-            return Ok(());
-        }
-        Some(_) => "send admin.token as `Authorization: Bearer TOKEN`",
-        None if !admin.is_on_loopback => "set admin.token; the admin port is not on loopback",
-        // Any web page can make a browser on this machine post to loopback.
-        None if request.contains_key(ORIGIN) => "set admin.token to call this from a web page",
-        None => return Ok(()),
-    };
-    Err(Problem(StatusCode::UNAUTHORIZED, cause.into()))
 }
 
 /// Leaves the store out: when it fails it does so for every replica, and reads should go on. But
@@ -137,6 +139,27 @@ async fn ready(admin: &Admin) -> Handled {
     } else {
         Ok(text("ready\n"))
     }
+}
+
+/// Each route, with this replica's counts since it started and the held writes of the whole store.
+fn routes(admin: &Admin) -> Handled {
+    let [outcomes, gaps, held] = ["requests_total", "guard_gaps_total", "records_held"]
+        .map(|name| admin.metrics.by_route(&format!("idemproxy_{name}")));
+    let describe = |route: &Arc<Route>| {
+        let count = |gap: Gap| gaps.get(&route.label)?.get(gap.name()).filter(|&&count| count > 0);
+        let gap = |gap| {
+            Some(json!({ "count": count(gap)?, "cause": gap.name(), "advice": gap.advice() }))
+        };
+        json!({
+            "route": route.label,
+            "mode": route.policy.mode,
+            "outcomes": outcomes.get(&route.label).cloned().unwrap_or_default(),
+            "gaps": Gap::ALL.into_iter().filter_map(gap).collect::<Vec<_>>(),
+            "held": held.get(&route.label).map_or(0, |counts| counts.values().sum::<u64>()),
+        })
+    };
+    let routes: Vec<_> = admin.routes.load().iter().map(describe).collect();
+    json(&json!({ "namespace": admin.namespace, "routes": routes }))
 }
 
 async fn drain(admin: &Admin) -> Handled {
@@ -195,6 +218,18 @@ fn respond(
     *response.status_mut() = status;
     (response.headers_mut()).insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
     response
+}
+
+fn json(value: &impl serde::Serialize) -> Handled {
+    let mut response = respond(
+        StatusCode::OK,
+        "application/json",
+        serde_json::to_vec(value).map_err(unavailable)?,
+    );
+    response
+        .headers_mut()
+        .insert(http::header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    Ok(response)
 }
 
 fn text(content: &'static str) -> Response<Body> {

@@ -1,68 +1,34 @@
 //! The records API.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeMap, time::SystemTime};
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
-use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 use tracing::info;
 
-use super::{Admin, Handled, Problem, bad_request, no_content, respond, unavailable};
+use super::{
+    Admin, Handled, Problem, State, Summary, bad_request, json, no_content, parameters::Parameters,
+};
 use crate::{
     base::{
-        digest::{Digest, DigestKey, RecordId},
+        digest::{CallerId, Digest, RecordId},
         one_or_many::OneOrMany,
     },
-    ledger::Item,
-    record::{Answer, RecordStatus, Stored},
+    holds::{AdminError, Only},
+    ledger::history::{self, Author},
+    record::Answer,
     request::Key,
 };
 
 /// A page ends once it has this many records, or has taken this many steps of a scan.
 const PAGE_SIZE: usize = 100;
 const MAX_STEPS: usize = 50;
+const MAX_REASON: usize = 1000;
 
 #[derive(Deserialize, Serialize)]
 pub struct Listing {
     pub records: Vec<Summary>,
     pub next: Option<String>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    Running,
-    Unknown,
-    Done,
-    Reference,
-    #[default]
-    Unreadable,
-}
-
-/// What an operator sees of a record or a reference. It never includes an answer's body.
-#[derive(Default, Deserialize, Serialize)]
-pub struct Summary {
-    pub id: String,
-    pub state: State,
-    pub method: Option<String>,
-    pub path: Option<String>,
-    pub key_digest: Option<String>,
-    pub caller_digest: Option<String>,
-    pub call_id: Option<String>,
-    pub created_at: Option<String>,
-    /// In seconds. A running record does not expire.
-    pub expires_in: Option<u64>,
-    pub status: Option<u16>,
-    pub has_checkpoint: bool,
-    /// The reference that an open record holds.
-    pub reference: Option<String>,
-    /// The record that took a reference, and the id that its answer gave.
-    pub record: Option<String>,
-    pub created_id: Option<Box<RawValue>>,
 }
 
 /// The answer that an operator gives an unknown record.
@@ -76,19 +42,36 @@ pub struct Resolution {
     pub body: String,
 }
 
-#[derive(Default)]
+#[derive(Deserialize, Serialize)]
+pub struct History {
+    pub events: Vec<history::Entry>,
+    pub next: Option<String>,
+}
+
 struct Filter {
     state: Option<State>,
     key_digest: Option<String>,
+    route: Option<String>,
+    /// In RFC 3339 and UTC, so that it compares as text.
+    since: Option<String>,
+    /// In small letters.
+    note: Option<String>,
 }
 
 pub(super) async fn list(admin: &Admin, query: &str) -> Handled {
-    let (filter, mut next) = parse_query(query, admin.digest_key)?;
+    let names = ["state", "key", "key_digest", "key_sha256", "route", "since", "note", "cursor"];
+    let query = Parameters::parse(query, &names)?;
+    let (filter, mut next) = (Filter::new(admin, &query)?, query.text("cursor"));
+    let is_open_only =
+        matches!(filter.state, Some(State::Running | State::Unknown)) || filter.note.is_some();
     let mut records = Vec::new();
     for _ in 0..MAX_STEPS {
         let items;
-        (items, next) = admin.holds.scan(next).await?;
-        let summaries = items.into_iter().map(|(id, item)| Summary::new(id, item));
+        (items, next) = match is_open_only {
+            true => admin.holds.open_records(next, filter.state == Some(State::Unknown)).await?,
+            false => admin.holds.scan(next).await?,
+        };
+        let summaries = items.into_iter().map(|(id, item)| Summary::new(admin, id, item));
         records.extend(summaries.filter(|summary| filter.admits(summary)));
         if next.is_none() || records.len() >= PAGE_SIZE {
             break;
@@ -99,29 +82,46 @@ pub(super) async fn list(admin: &Admin, query: &str) -> Handled {
 
 pub(super) async fn show(admin: &Admin, id: &str) -> Handled {
     let id = parse_id(id)?;
-    json(&Summary::new(id, admin.holds.inspect(id).await?))
+    json(&Summary::new(admin, id, admin.holds.inspect(id).await?))
 }
 
-pub(super) async fn release(admin: &Admin, id: &str) -> Handled {
-    let id = parse_id(id)?;
-    admin.holds.release(id).await?;
-    info!(action = "release", record = %id, "an operator released a record");
+pub(super) async fn release(admin: &Admin, id: &str, query: &str) -> Handled {
+    let (id, (only, author)) = (parse_id(id)?, decision(query)?);
+    admin.holds.release(id, only, author.clone()).await?;
+    info!(action = "release", record = %id, by = author.by, reason = author.reason, "an operator released a record");
     Ok(no_content())
 }
 
-pub(super) async fn resolve(admin: &Admin, id: &str, body: &[u8]) -> Handled {
+pub(super) async fn resolve(admin: &Admin, id: &str, query: &str, body: &[u8]) -> Handled {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let resolution: Resolution = serde_json::from_slice(body).map_err(bad_request)?;
-    let (id, answer) = (parse_id(id)?, resolution.into_answer()?);
-    admin.holds.resolve(id, &answer).await?;
+    let (id, answer, (_, author)) = (parse_id(id)?, resolution.into_answer()?, decision(query)?);
+    admin.holds.resolve(id, &answer, author.clone()).await?;
     let status = answer.status.as_u16();
-    info!(action = "resolve", record = %id, status, "an operator resolved a record");
+    info!(action = "resolve", record = %id, status, by = author.by, reason = author.reason, "an operator resolved a record");
     Ok(no_content())
 }
 
-fn json(value: &impl Serialize) -> Handled {
-    let json = serde_json::to_vec(value).map_err(unavailable)?;
-    Ok(respond(StatusCode::OK, "application/json", json))
+pub(super) async fn look_up(admin: &Admin, id: &str, query: &str) -> Handled {
+    json(&admin.holds.look_up(parse_id(id)?, Some(decision(query)?.1)).await?)
+}
+
+pub(super) async fn history(admin: &Admin, query: &str) -> Handled {
+    let query = Parameters::parse(query, &["record", "cursor"])?;
+    let page = history::page(&admin.holds.ledger, query.get("record")?, query.get("cursor")?).await;
+    let (events, next) = page.map_err(AdminError::from)?;
+    json(&History { events, next: next.map(|next| next.to_string()) })
+}
+
+pub(super) async fn erase(admin: &Admin, query: &str) -> Handled {
+    let query = Parameters::parse(query, &["caller", "cursor"])?;
+    let caller: CallerId =
+        query.get("caller")?.ok_or_else(|| bad_request("give the caller's digest as ?caller="))?;
+    if query.text("cursor").is_none() {
+        info!(action = "erase", caller_digest = %caller, "an operator is erasing a caller's bodies and notes");
+    }
+    let (erased, next) = admin.holds.erase(caller, query.text("cursor")).await?;
+    json(&serde_json::json!({ "erased": erased, "next": next }))
 }
 
 fn parse_id(id: &str) -> Result<RecordId, Problem> {
@@ -129,78 +129,62 @@ fn parse_id(id: &str) -> Result<RecordId, Problem> {
     (id.parse()).map_err(|_| Problem(StatusCode::NOT_FOUND, detail.into()))
 }
 
-/// Returns the cursor too.
-fn parse_query(query: &str, digest_key: DigestKey) -> Result<(Filter, Option<String>), Problem> {
-    let (mut filter, mut cursor) = (Filter::default(), None);
-    for (name, value) in query.split('&').filter_map(|pair| pair.split_once('=')) {
-        let bytes: Vec<u8> = percent_decode_str(&value.replace('+', " ")).collect();
-        let text = String::from_utf8_lossy(&bytes).into_owned();
-        match name {
-            _ if bytes.is_empty() => {}
-            "cursor" => cursor = Some(text),
-            "key" => {
-                filter.key_digest =
-                    Some(digest_key.apply(Key::digest_of_header(&bytes)).to_string())
-            }
-            "key_digest" => {
-                filter.key_digest = Some(text.parse::<Digest>().map_err(bad_request)?.to_string());
-            }
-            "state" => {
-                let state = serde_json::from_value(text.to_lowercase().into());
-                filter.state = Some(state.map_err(|error| bad_request(format!("state: {error}")))?);
-            }
-            _ => return Err(bad_request("the parameters are state, key, key_digest and cursor")),
-        }
+/// What an operator's change is limited to, and who makes it.
+fn decision(query: &str) -> Result<(Only, Author), Problem> {
+    let query = Parameters::parse(query, &["state", "quiet", "by", "reason"])?;
+    let only = match (query.state()?, query.get("quiet")?) {
+        (None | Some(State::Unknown), Some(true)) => Only::Quiet,
+        (Some(State::Unknown), _) => Only::Held,
+        (None, _) => Only::NotRunning,
+        (Some(_), _) => return Err(bad_request("state can only be unknown here")),
+    };
+    let author = Author { by: query.text("by"), reason: query.text("reason") };
+    match author.by.iter().chain(&author.reason).any(|text| text.chars().count() > MAX_REASON) {
+        true => Err(bad_request(format!("by and reason may have {MAX_REASON} characters each"))),
+        false => Ok((only, author)),
     }
-    Ok((filter, cursor))
 }
 
 impl Filter {
+    fn new(admin: &Admin, query: &Parameters) -> Result<Self, Problem> {
+        let unkeyed = query.bytes("key").map(Key::digest_of_header).or(query.get("key_sha256")?);
+        let key_digest: Option<Digest> =
+            unkeyed.map(|it| admin.digest_key.apply(it)).or(query.get("key_digest")?);
+        let since = |text: String| {
+            let ago = humantime::parse_duration(&text.to_lowercase())
+                .ok()
+                .map(|ago| admin.holds.ledger.now().saturating_sub(ago));
+            let at = || {
+                humantime::parse_rfc3339_weak(&text)
+                    .ok()?
+                    .duration_since(SystemTime::UNIX_EPOCH)
+                    .ok()
+            };
+            ago.or_else(at)
+                .map(history::timestamp)
+                .ok_or_else(|| bad_request("since must be like 10m or 2030-01-31T12:00:00Z"))
+        };
+        Ok(Self {
+            state: query.state()?,
+            key_digest: key_digest.map(|digest| digest.to_string()),
+            route: query.text("route"),
+            since: query.text("since").map(since).transpose()?,
+            note: query.text("note").map(|text| text.to_lowercase()),
+        })
+    }
+
     fn admits(&self, summary: &Summary) -> bool {
+        let is_noted =
+            |text: &String| summary.note.values().any(|it| it.to_lowercase().contains(text));
+        let is_route = |route: &String| {
+            summary.route.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(route.trim()))
+        };
         (self.state).map_or(summary.state != State::Reference, |it| it == summary.state)
             && (self.key_digest.is_none() || self.key_digest == summary.key_digest)
+            && self.route.as_ref().is_none_or(is_route)
+            && self.since.as_ref() <= summary.held_since.as_ref().or(summary.created_at.as_ref())
+            && self.note.as_ref().is_none_or(is_noted)
     }
-}
-
-impl Summary {
-    fn new(id: RecordId, item: Item) -> Self {
-        let mut summary = Self { id: id.to_string(), ..Self::default() };
-        match item {
-            Item::Unreadable => {}
-            Item::Reference(reference) => {
-                summary.state = State::Reference;
-                summary.record = Some(reference.record().to_string());
-                summary.call_id = Some(reference.claim().to_string());
-                summary.created_id =
-                    reference.created_id().and_then(|id| RawValue::from_string(id.into()).ok());
-            }
-            Item::Record(record) => {
-                (summary.state, summary.status) = match record.status() {
-                    RecordStatus::Running => (State::Running, None),
-                    RecordStatus::Unknown { .. } => (State::Unknown, None),
-                    RecordStatus::Done(status) => (State::Done, Some(status.as_u16())),
-                };
-                let meta = record.meta();
-                let (method, path) = meta.method_and_path();
-                (summary.method, summary.path) = (Some(method.into()), Some(path.into()));
-                summary.key_digest = Some(meta.key.to_string());
-                summary.caller_digest = Some(meta.caller.to_string());
-                summary.call_id = Some(record.call().to_string());
-                summary.created_at = Some(timestamp(meta.created));
-                let left = record.ttl_remaining().filter(|_| summary.state != State::Running);
-                summary.expires_in = left.map(|left| left.as_secs());
-                summary.has_checkpoint = record.checkpoint().is_some();
-                summary.reference = record.reference().map(|link| link.address.to_string());
-            }
-        }
-        summary
-    }
-}
-
-fn timestamp(seconds: u64) -> String {
-    const END_OF_YEAR_9999: u64 = 253_402_300_799;
-    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(END_OF_YEAR_9999));
-    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 impl Resolution {

@@ -1,6 +1,6 @@
 //! `idemproxy check`.
 
-use std::io::Write;
+use std::{io, io::Write};
 
 use crate::{base::BoxError, config::Config, policy::Mode};
 
@@ -9,6 +9,9 @@ const EDITION_ADVICE: &str = "Recommended: compare.edition = 2, so that keyless 
 
 pub fn print(config: &Config, out: &mut impl Write) -> Result<(), BoxError> {
     let settings = &config.settings;
+    for warning in config.warnings() {
+        writeln!(io::stderr(), "warning: {warning}")?;
+    }
     writeln!(out, "# {} forwards to {}", settings.server.listen, settings.origin)?;
     writeln!(out, "# The store is {}", config.location)?;
     for route in &config.tables {

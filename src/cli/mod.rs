@@ -8,9 +8,7 @@ mod remote;
 
 use std::{
     ffi::{OsStr, OsString},
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     path::PathBuf,
     process::ExitCode,
 };
@@ -20,9 +18,7 @@ use clap::{CommandFactory, Parser, Subcommand, builder::TypedValueParser};
 use self::remote::Remote;
 use crate::{
     base::{BoxError, text::Secret},
-    config::{
-        Config, ConfigError, Listen, Sources, {self},
-    },
+    config::{self, Config, ConfigError, Listen, Sources},
     server,
     upstream::Origin,
 };
@@ -179,4 +175,11 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self::Runtime(error.into())
     }
+}
+
+/// Users' text, with nothing in it that a terminal would obey.
+fn printable(text: &str) -> String {
+    let escape =
+        |it: char| if it.is_control() { it.escape_default().collect() } else { it.to_string() };
+    text.chars().map(escape).collect()
 }

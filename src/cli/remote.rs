@@ -13,9 +13,7 @@ use super::Failure;
 use crate::{
     base::{BoxError, body, text::Secret},
     config::{Admin, Sources},
-    upstream::{
-        Pool, {self},
-    },
+    upstream::{self, Pool},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -69,6 +67,21 @@ impl Remote {
         self.send(method, target, content, TIMEOUT)
     }
 
+    /// Follows a listing to its end. `each` takes a page, and returns the cursor of the next.
+    pub fn pages<T: serde::de::DeserializeOwned>(
+        &self,
+        method: Method,
+        target: &str,
+        mut each: impl FnMut(T) -> Result<Option<String>, BoxError>,
+    ) -> Result<(), BoxError> {
+        let mut cursor = Some(String::new());
+        while let Some(from) = cursor {
+            let page = self.call(method.clone(), &format!("{target}&cursor={from}"), Vec::new())?;
+            cursor = each(serde_json::from_slice(&page)?)?;
+        }
+        Ok(())
+    }
+
     fn send(
         &self,
         method: Method,
@@ -91,4 +104,13 @@ impl Remote {
         let detail = problem["detail"].as_str().unwrap_or("is this the admin port?");
         Err(format!("{}: {detail}", response.status()).into())
     }
+}
+
+/// A query string, without the parameters that have no value.
+pub fn query(parameters: &[(&str, Option<&str>)]) -> String {
+    let encode =
+        |value| percent_encoding::utf8_percent_encode(value, percent_encoding::NON_ALPHANUMERIC);
+    let pairs =
+        parameters.iter().filter_map(|(name, value)| Some(format!("{name}={}", encode((*value)?))));
+    pairs.collect::<Vec<_>>().join("&")
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{HeaderName, HeaderValue, StatusCode};
 
-use super::route::*;
+use super::{Secret, route::*};
 use crate::{base::one_or_many::OneOrMany, policy::*};
 
 impl From<RouteTable> for Policy {
@@ -15,11 +15,13 @@ impl From<RouteTable> for Policy {
             on_unknown: recovery.on_unknown,
             resend_after: recovery.resend_after.0,
             checkpoints: recovery.checkpoints,
+            background: recovery.background,
             lookup: recovery.lookup.map(|lookup| RecoveryLookup {
                 get: lookup.get,
                 select: lookup.select,
                 status: StatusCode::from_u16(lookup.status).unwrap_or_default(),
                 verify: lookup.verify.0,
+                headers: lookup.headers.iter().filter_map(header).collect(),
             }),
         };
         // A record that expired before it was quiet would let a retry run beside the first attempt.
@@ -28,7 +30,8 @@ impl From<RouteTable> for Policy {
         Self {
             mode: table.mode,
             ttl: table.ttl.0,
-            hold_ttl: table.ttl.0.max(shortest_hold),
+            hold_ttl: table.hold_ttl.unwrap_or(table.ttl).0.max(shortest_hold),
+            note: table.note.unwrap_or_default(),
             timeout: table.timeout.map(|timeout| timeout.0),
             body_type: table.body_type,
             max_body: table.max_body,
@@ -107,4 +110,8 @@ impl From<DedupeByValue> for DedupeBy {
             OneOrMany::Many(fields) => fields.iter().map(|it| it.as_slice().to_vec()).collect(),
         })
     }
+}
+
+pub fn header((name, value): (&String, &Secret)) -> Option<(HeaderName, HeaderValue)> {
+    Some((name.trim().parse().ok()?, value.expose().parse().ok()?))
 }

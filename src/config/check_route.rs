@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     caller::JwksSource,
-    policy::{Header, Mode, OnUnknown, Pattern, Placeholder, ValueName},
+    policy::{CallerPolicy, Header, Mode, OnUnknown, Pattern, Placeholder, ValueName},
     request::Routes,
 };
 
@@ -49,6 +49,13 @@ fn finish(mut policy: RouteTable, pattern: Option<&Pattern>) -> Result<RouteTabl
     // An empty list is how a route turns off what it would inherit.
     (policy.dedupe_by).take_if(|dedupe_by| dedupe_by.0.as_slice().is_empty());
 
+    if policy.note.is_none() {
+        let is_key = |name: &ValueName| matches!(name, ValueName::Header(it) if policy.key.headers.iter().any(|key| key.0 == it.0));
+        let usual = ["header.X-Request-Id", "header.traceparent"].into_iter().flat_map(str::parse);
+        policy.note =
+            Some(usual.filter(|name| !is_key(name) && !is_credential(&policy, name)).collect());
+    }
+
     each_setting(&policy)?;
     // Defaults that are off may hold half of an arrangement that the routes complete.
     if policy.mode != Mode::Off {
@@ -57,8 +64,26 @@ fn finish(mut policy: RouteTable, pattern: Option<&Pattern>) -> Result<RouteTabl
     Ok(policy)
 }
 
+fn is_credential(policy: &RouteTable, name: &ValueName) -> bool {
+    match name {
+        ValueName::Header(header) => {
+            let name = &header.0;
+            ["authorization", "proxy-authorization", "cookie"].contains(&name.as_str())
+                || policy.caller.headers.iter().any(|listed| listed.0 == name)
+        }
+        ValueName::Cookie(name) => policy.caller.cookies.contains(name),
+        _ => false,
+    }
+}
+
 fn each_setting(policy: &RouteTable) -> Result<(), Invalid> {
     positive(policy.ttl, "ttl")?;
+    (policy.hold_ttl.iter()).try_for_each(|&ttl| positive(ttl, "hold_ttl"))?;
+    let noted = policy.note.as_deref().unwrap_or_default();
+    require(noted.len() <= 16, "note", "may have at most 16 values")?;
+    if let Some(name) = noted.iter().find(|name| is_credential(policy, name)) {
+        return Err(invalid("note")(format!("{name} is a credential, and notes are logged")));
+    }
     (policy.timeout.iter()).try_for_each(|&timeout| positive(timeout, "timeout"))?;
     require(matches!(policy.compare.edition, 1 | 2), "compare.edition", "must be 1 or 2")?;
     let (max_body, max_size) = (policy.max_body.0, policy.response.max_size.0);
@@ -107,6 +132,12 @@ fn each_setting(policy: &RouteTable) -> Result<(), Invalid> {
     if let Some(lookup) = &policy.recovery.lookup {
         let is_success = (200..300).contains(&lookup.status);
         require(is_success, "recovery.lookup.status", "must be from 200 to 299")?;
+        let are_headers = lookup.headers.iter().all(|pair| super::build::header(pair).is_some());
+        require(
+            are_headers,
+            "recovery.lookup.headers",
+            "has a name or a value that no header can have",
+        )?;
     }
     if let Some(unique) = &policy.unique {
         require(!unique.name.is_empty(), "unique.name", "must not be empty")?;
@@ -161,9 +192,20 @@ fn combination(policy: &RouteTable, pattern: Option<&Pattern>) -> Result<(), Inv
             require(has_id, "unique.exists", "needs {id}, and unique.id to fill it")?;
         }
     }
+    let is_missing = |name: &ValueName| matches!(name, ValueName::Path(name) if pattern.and_then(|it| it.position(name)).is_none());
+    require(
+        !policy.note.iter().flatten().any(is_missing),
+        "note",
+        "path.NAME needs a {NAME} in each `match` of the route",
+    )?;
     let Some(lookup) = &recovery.lookup else {
-        return Ok(());
+        return require(!recovery.background, "recovery.background", "needs recovery.lookup");
     };
+    require(
+        lookup.headers.is_empty() || CallerPolicy::from(policy.caller.clone()).has_one_caller(),
+        "recovery.lookup.headers",
+        "would show one caller what only another may read; it needs caller.headers = []",
+    )?;
     let cause_against = |placeholder: &Placeholder| match placeholder {
         Placeholder::Id => Some("{id} belongs in unique.exists; did you mean {path.id}?"),
         Placeholder::Checkpoint(_) if !recovery.checkpoints => {

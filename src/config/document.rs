@@ -13,7 +13,8 @@ use super::{ConfigError, check::Invalid};
 /// The tables that a route overrides setting by setting. It replaces anything else whole.
 const GROUPS: [&str; 7] = ["key", "caller", "compare", "response", "quota", "recovery", "errors"];
 /// The settings that a route can turn off with `false`.
-pub const OPTIONAL: [&str; 11] = [
+pub const OPTIONAL: [&str; 12] = [
+    "hold_ttl",
     "timeout",
     "body_type",
     "extract",

@@ -40,6 +40,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod values;
+mod warnings;
 
 use std::{
     fmt,

@@ -7,12 +7,12 @@ use std::{borrow::Cow, collections::BTreeMap, num::NonZeroUsize};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::Period;
+use super::{Secret, values::Period};
 use crate::{
     base::{one_or_many::OneOrMany, outcome::Code},
     policy::{
         BodyComparison, BodyType, Capture, FieldPath, FieldPattern, Header, HostComparison, Mode,
-        OnStoreError, OnUnknown, Pattern, Size, Statuses, Template, TextTemplate,
+        OnStoreError, OnUnknown, Pattern, Size, Statuses, Template, TextTemplate, ValueName,
     },
 };
 section! {
@@ -24,8 +24,14 @@ section! {
         patterns: Option<OneOrMany<Pattern>> = None,
         /// `enforce`; `observe` to forward everything and report what enforcing would catch; `off`.
         mode: Mode = Mode::Enforce,
-        /// How long a record lasts from when it became `done` or `unknown`.
+        /// How long a record lasts from when it became `done`.
         ttl: Period = Period::seconds(86_400),
+        /// How long an `unknown` record lasts; `ttl` if left out. Where a write may be resent, it is
+        /// at least twice `recovery.resend_after`.
+        hold_ttl: Option<Period> = None,
+        /// Parts of a request that are kept and logged while its write is open, to recognise it by.
+        /// Left out, it is `["header.X-Request-Id", "header.traceparent"]`.
+        note: Option<Vec<ValueName>> = None,
         /// In place of `upstream.timeout`. `upstream.late_timeout` is raised to it if need be.
         timeout: Option<Period> = None,
         /// Reads the body as `json` or `form`, whatever its `Content-Type` says.
@@ -133,6 +139,8 @@ section! {
         resend_after: Period = Period::seconds(60),
         /// Whether the backend may save a paid call's result with the proxy.
         checkpoints: bool = false,
+        /// Whether the proxy runs `lookup` by itself, without waiting for a retry.
+        background: bool = false,
         /// Asks the upstream whether an `unknown` write took effect.
         lookup: Option<RecoveryLookupTable> = None,
     }
@@ -210,6 +218,9 @@ inline_table! {
         /// Fields of the found value and what they must equal, like `{ ref = "{body.ref}" }`.
         #[serde(default)]
         pub verify: Verify,
+        /// Headers to send, such as a token for reading. Only on a route with one caller.
+        #[serde(default)]
+        pub headers: BTreeMap<String, Secret>,
     }
 }
 

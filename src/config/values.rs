@@ -12,7 +12,7 @@ use crate::{
     base::text::Secret,
     policy::{
         BodyComparison, BodyType, Capture, FieldPath, FieldPattern, Header, HostComparison, Mode,
-        OnStoreError, OnUnknown, Pattern, Size, Statuses, Template, TextTemplate,
+        OnStoreError, OnUnknown, Pattern, Size, Statuses, Template, TextTemplate, ValueName,
     },
     record::SealingKey,
     telemetry::LogFormat,
@@ -61,6 +61,7 @@ from_text! {
     Pattern: "a method and a path, like \"POST /orders/{id}\"",
     FieldPath: "a field path like \"order.id\"",
     FieldPattern: "a field path like \"items.*.trace_id\"",
+    ValueName: "a part of a request, like \"body.reference\" or \"header.X-Request-Id\"",
     TextTemplate: "text like \"{body.reference}\"",
     Capture: "a regular expression with a group, like \"Credential=([^/,]+)\"",
     Template: "a path on the upstream, like \"/orders?ref={body.ref}\"",

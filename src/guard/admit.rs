@@ -44,7 +44,7 @@ pub async fn admit<'g, S: Store, U: Upstream>(
     let (ledger, wait_until) = (&guard.ledger, Instant::now() + write.policy().wait);
     for round in 0..MAX_ROUNDS {
         let token = ledger.new_token();
-        let record = Record::claim(write, token, guard.options.lease, ledger.now());
+        let record = Record::claim(write, token, guard.options.lease, ledger.now(), &ledger.sealer);
         let (claim, put) = Claim::propose(guard, write.id, token, record);
         let found = match ledger.insert::<Record>(address(write.id), put).await {
             Ok(Some(found)) if !found.value.is_open_under(token) => found.value,
@@ -111,7 +111,10 @@ async fn mark_unknown(
 ) -> Option<Versioned<Record>> {
     let unknown = found.value.apply(Event::LeaseLapsed).ok()??;
     match guard.ledger.replace(id, found.revision, unknown.clone()).await {
-        Ok(marked) => marked.inspect(|_| guard.report_unknown(id)),
+        Ok(marked) => {
+            guard.report_unknown(id, &marked.as_ref()?.value).await;
+            marked
+        }
         // The mark is only for reporting, and a store that takes no writes can still say "unknown".
         Err(_) => Some(Versioned { value: unknown, ..found }),
     }

@@ -21,8 +21,10 @@ use crate::{
         memory::{FREE, Reservation},
         outcome::{Code, Outcome, Refusal},
     },
-    ledger::{quota, references},
-    record::{Answer, AttemptOutcome, RecordMeta, Reference, StoredAnswer, refuse_lost_write},
+    ledger::{history::Action, quota, references},
+    record::{
+        Answer, AttemptOutcome, Cause, RecordMeta, Reference, StoredAnswer, refuse_lost_write,
+    },
     request::Write,
     store::{Store, StoreError},
     telemetry::{Gap, warn_throttled},
@@ -44,7 +46,7 @@ pub struct Attempt<'g, S, U> {
 pub enum SendError {
     Refused(Refusal),
     Store(StoreError),
-    MaybeSent,
+    MaybeSent(Cause),
 }
 
 impl<S: Store, U: Upstream> Attempt<'_, S, U> {
@@ -64,7 +66,7 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
                 .await;
                 (outcome, Some(reply))
             }
-            Err(SendError::MaybeSent) => (AttemptOutcome::Unknown, None),
+            Err(SendError::MaybeSent(cause)) => (AttemptOutcome::Unknown(cause), None),
             Err(SendError::Refused(it)) => (AttemptOutcome::NotSent, Some(self.refuse(it))),
             // Freeing the key is likely to fail as well, and the client should not wait for that.
             Err(SendError::Store(_)) => {
@@ -146,8 +148,14 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             }
             timeout_at(deadline, sending).await.ok()
         });
-        let response = self.claim.await_upstream(write, status).await.flatten();
-        Ok((response.ok_or(SendError::MaybeSent)??, deadline))
+        let response = self.claim.await_upstream(write, status).await;
+        let cause = match response {
+            Some(Some(response)) => return Ok((response?, deadline)),
+            Some(None) => Cause::Timeout,
+            None if guard.abandoned.is_cancelled() => Cause::Shutdown,
+            None => Cause::ConnectionLost,
+        };
+        Err(SendError::MaybeSent(cause))
     }
 
     /// Does all that must be in the store before a write is sent.
@@ -191,7 +199,7 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
         let outcome = match outcome {
             AttemptOutcome::NotSent => AttemptOutcome::NotSent,
             AttemptOutcome::Released => AttemptOutcome::Released,
-            AttemptOutcome::Unknown => AttemptOutcome::Unknown,
+            AttemptOutcome::Unknown(cause) => AttemptOutcome::Unknown(*cause),
             AttemptOutcome::Answered(received) => {
                 if let Some(link) = link.filter(|link| link.is_success(received.status)) {
                     let winner = Reference::undecided(
@@ -217,7 +225,7 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
                 let is_charged = write.policy().quota.keys_per_day.is_some();
                 Box::pin(ledger.tidy_up(meta, link, is_charged)).await;
             }
-            (Change::Gone { .. }, AttemptOutcome::Answered(_) | AttemptOutcome::Unknown) => {
+            (Change::Gone { .. }, AttemptOutcome::Answered(_) | AttemptOutcome::Unknown(_)) => {
                 warn!(record = %write.id, "a write's record has vanished; a retry will run again");
             }
             (Change::Written, AttemptOutcome::Answered(it))
@@ -225,10 +233,18 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             {
                 Box::pin(ledger.tidy_up(meta, link, false)).await;
             }
-            (Change::Written, AttemptOutcome::Unknown | AttemptOutcome::Released) => {
-                guard.report_unknown(write.id);
+            (Change::Written, AttemptOutcome::Unknown(_) | AttemptOutcome::Released) => {
+                Box::pin(guard.report_unknown(write.id, self.claim.record())).await;
             }
             _ => {}
+        }
+        let late = match (&change, &outcome) {
+            (Change::Written, AttemptOutcome::Answered(_)) => Some(Action::Recovered),
+            (Change::Freed, _) => Some(Action::Freed),
+            _ => None,
+        };
+        if let Some((held, action)) = self.claim.was_held.as_ref().zip(late) {
+            guard.note_settled(write.id, held, action, "its own proxy came back").await;
         }
         Ok(change)
     }
@@ -342,7 +358,7 @@ impl From<UpstreamError> for SendError {
         warn_throttled!(%error, "a guarded write failed at the upstream");
         match error {
             UpstreamError::NotSent(_) => Self::Refused(Code::UpstreamUnreachable.into()),
-            UpstreamError::MaybeSent(_) => Self::MaybeSent,
+            UpstreamError::MaybeSent(_) => Self::MaybeSent(Cause::ConnectionLost),
         }
     }
 }

@@ -37,6 +37,8 @@ pub struct Claim<'g, S, U> {
     /// When the last renewal was sent. The store's lease began no earlier.
     renewed: Instant,
     is_lost: bool,
+    /// The record as it was found, if others had taken the write for lost.
+    pub was_held: Option<Box<Record>>,
 }
 
 /// What came of the owner's change to its record.
@@ -62,7 +64,18 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         record: Record,
     ) -> (Self, Put) {
         let (seen, put) = guard.ledger.prepare(record);
-        (Self { guard, id, token, seen, renewed: Instant::now(), is_lost: false }, put)
+        (
+            Self {
+                guard,
+                id,
+                token,
+                seen,
+                renewed: Instant::now(),
+                is_lost: false,
+                was_held: None,
+            },
+            put,
+        )
     }
 
     pub fn record(&self) -> &Record {
@@ -225,7 +238,12 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
                 return Ok(Change::Written);
             }
             match Box::pin(ledger.load::<Record>(self.id)).await? {
-                Some(found) if found.value.is_open_under(self.token) => self.seen = found,
+                Some(found) if found.value.is_open_under(self.token) => {
+                    if !found.value.is_marked_running() {
+                        self.was_held = Some(Box::new(found.value.clone()));
+                    }
+                    self.seen = found;
+                }
                 // The store repeated the swap, whose first run had worked.
                 Some(found) if next.is_some_and(|next| next.revision == found.revision) => {
                     return Ok(Change::Written);

@@ -35,7 +35,7 @@ use crate::{
         outcome::{Code, Outcome, Refusal},
         sync::{SingleFlight, pinned},
     },
-    ledger::Ledger,
+    ledger::{Ledger, history, history::Author},
     policy::OnStoreError,
     record::{Action, Answer, Record, StoredAnswer, decide},
     request::Write,
@@ -201,14 +201,27 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         &self,
         write: &Write,
         target: PathAndQuery,
+        headers: HeaderMap,
     ) -> Result<Response<Bytes>, BoxError> {
-        let headers = write.lookup_headers.clone();
         upstream::lookup(&self.upstream, target, headers, self.options_for(write).timeout).await
     }
 
-    fn report_unknown(&self, id: RecordId) {
+    async fn report_unknown(&self, id: RecordId, record: &Record) {
         self.metrics.unknown.inc();
-        warn!(record = %id, "a write may or may not have run; its record is unknown");
+        history::log_held(&self.ledger, id, record);
+        // If this fails, the next sweep does it.
+        _ = Box::pin(history::held(&self.ledger, id, record)).await;
+    }
+
+    async fn note_settled(
+        &self,
+        id: RecordId,
+        record: &Record,
+        action: history::Action,
+        reason: &str,
+    ) {
+        Box::pin(history::settled(&self.ledger, id, Some(record), action, Author::proxy(reason)))
+            .await;
     }
 
     /// Whether a write goes ahead although the store has failed. If so, it is logged and counted.

@@ -16,7 +16,7 @@ use crate::{
     },
     record::{AttemptOutcome, Record, is_released_by, outcome_of_status},
     request::{Comparison, Write},
-    store::{Address, Space, Store},
+    store::{Address, Put, Space, Store},
     upstream::Upstream,
 };
 
@@ -30,7 +30,8 @@ pub async fn observe(
 ) -> (Option<Outcome>, Forwarded) {
     let (ledger, at) = (&*guard.ledger, Address(Space::Observed, write.id));
     let (ours, put) = ledger.prepare(Record::observed(write, ledger.now()));
-    let (found, mut forwarded) = tokio::join!(biased; ledger.insert::<Record>(at, put), forward);
+    let (found, mut forwarded) =
+        tokio::join!(biased; ledger.insert::<Record>(at, Put { due: None, ..put }), forward);
     let caught = match found {
         Err(_) => None,
         Ok(Some(first)) => match write.compare(&first.value.meta().fingerprint, request) {

@@ -1,7 +1,6 @@
 //! What a retry does about an unknown record: look it up, send it again, or leave it held.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
 use super::{
     Guard, Replay, Reply, admit::Admission, claim::Claim, reference, reference::Holder,
@@ -9,9 +8,8 @@ use super::{
 };
 use crate::{
     base::outcome::Outcome,
-    ledger::{Versioned, address, references},
-    policy::Placeholder,
-    record::{Answer, Event, LookupResult, Record, Recovery, RecoveryStep, Reference, Resend},
+    ledger::{Versioned, address, history::Action, lookups},
+    record::{Event, LookupResult, NoQuestion, Record, Recovery, RecoveryStep, Resend},
     request::{Question, Write},
     store::{Store, StoreError},
     telemetry::{Gap, warn_throttled},
@@ -53,19 +51,15 @@ pub fn question(
     write: &Write,
     record: &Record,
 ) -> Result<Option<Question>, StoreError> {
-    let Some(lookup) = &write.policy().recovery.lookup else { return Ok(None) };
-    let open = |checkpoint| guard.ledger.sealer.open(write.id, checkpoint);
-    let checkpoint = record.checkpoint().map(open).transpose()?;
-    let needs_checkpoint = lookup.placeholders().any(|it| matches!(it, Placeholder::Checkpoint(_)));
-    if needs_checkpoint && checkpoint.is_none() {
-        return Ok(None);
+    match record.question(write.id, &write.lookup, &write.policy().recovery, &guard.ledger.sealer) {
+        Ok(question) => Ok(Some(question)),
+        Err(NoQuestion::NotNeeded) => Ok(None),
+        Err(NoQuestion::NoValue(cause)) => {
+            warn_throttled!(record = %write.id, cause, "recovery.lookup cannot be asked");
+            Ok(None)
+        }
+        Err(NoQuestion::Unreadable) => Err(StoreError::Unreadable),
     }
-    let question = write.lookup(lookup, checkpoint.as_deref());
-    Ok(question
-        .inspect_err(
-            |cause| warn_throttled!(record = %write.id, cause, "recovery.lookup cannot be asked"),
-        )
-        .ok())
 }
 
 async fn look_up(
@@ -73,7 +67,10 @@ async fn look_up(
     write: &Write,
     question: &Question,
 ) -> LookupResult {
-    let reply = guard.look_up(write, question.target.clone()).await.map_err(|it| it.to_string());
+    let reply = guard
+        .look_up(write, question.target.clone(), question.headers.clone())
+        .await
+        .map_err(|it| it.to_string());
     reply.and_then(|reply| LookupResult::of(question, &reply)).unwrap_or_else(|cause| {
         warn_throttled!(record = %write.id, cause, "a recovery lookup proved nothing");
         LookupResult::Unclear
@@ -87,30 +84,18 @@ async fn adopt(
     found: &Versioned<Record>,
     json: Bytes,
 ) -> Result<Option<Reply>, StoreError> {
-    let (ledger, record, policy) = (&*guard.ledger, &found.value, write.policy());
-    if let Some(link) = &write.reference {
-        let winner = Reference::undecided(write.id, record.meta().claim, write.audience);
-        references::succeed(ledger, link, &winner, &references::created_id(write.id, link, &json))
-            .await?;
+    let reference = write.reference.as_ref().map(|link| (link, write.audience));
+    let adopted =
+        lookups::adopt(&guard.ledger, write.id, found, write.policy(), reference, json).await?;
+    let Some((answer, has_body)) = adopted else { return Ok(None) };
+    guard.metrics.recovered("lookup");
+    if !has_body {
+        guard.report_gap(write, Gap::BodyOmitted);
     }
-    let fits = json.len() as u64 <= policy.response.max_size.0;
-    let media_type = HeaderValue::from_static("application/json");
-    let answer = Answer {
-        status: policy.recovery.lookup.as_ref().map_or(StatusCode::OK, |lookup| lookup.status),
-        headers: HeaderMap::from_iter([(CONTENT_TYPE, media_type)]),
-        body: Some(json),
-    };
-    let kept = if fits { &answer } else { &answer.without_body() };
-    let mut stored = kept.seal(false, &ledger.sealer, write.id);
-    stored.recovered = true;
-    let Ok(Some(done)) = record.apply(Event::Resolved(stored)) else { return Ok(None) };
-    Ok(ledger.replace(write.id, found.revision, done).await?.map(|_| {
-        guard.metrics.recovered("lookup");
-        if !fits {
-            guard.report_gap(write, Gap::BodyOmitted);
-        }
-        Reply::Replay(Outcome::Recovered, Replay::new(write, record, answer, true))
-    }))
+    guard
+        .note_settled(write.id, &found.value, Action::Recovered, "a retry's lookup found it")
+        .await;
+    Ok(Some(Reply::Replay(Outcome::Recovered, Replay::new(write, &found.value, answer, true))))
 }
 
 /// Starts a new attempt. Of the retries that saw one revision, only one can.
@@ -121,7 +106,13 @@ async fn take_over<'g, S: Store, U: Upstream>(
     permission: Resend,
 ) -> Result<Option<Admission<'g, S, U>>, StoreError> {
     let (ledger, token) = (&*guard.ledger, guard.ledger.new_token());
-    let event = Event::Resent { permission, write, token, lease: guard.options.lease };
+    let event = Event::Resent {
+        permission,
+        write,
+        token,
+        lease: guard.options.lease,
+        sealer: &ledger.sealer,
+    };
     let Ok(Some(next)) = found.value.apply(event) else { return Ok(None) };
     let (claim, put) = Claim::propose(guard, write.id, token, next);
     let is_ours = |found: Versioned<Record>| found.value.is_open_under(token);
@@ -130,8 +121,9 @@ async fn take_over<'g, S: Store, U: Upstream>(
         Ok(swapped) => swapped || ledger.load(write.id).await?.is_some_and(is_ours),
         Err(error) => return Ok(Some(Admission::Unclaimed(Unclaimed::new(claim, &error, true)))),
     };
-    Ok(taken.then(|| {
+    if taken {
         guard.metrics.recovered("resend");
-        Admission::Claimed(claim)
-    }))
+        guard.note_settled(write.id, &found.value, Action::Resent, "").await;
+    }
+    Ok(taken.then_some(Admission::Claimed(claim)))
 }

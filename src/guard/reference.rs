@@ -98,7 +98,10 @@ async fn is_deleted(guard: &Guard<impl Store, impl Upstream>, write: &Write, id:
     };
     let id = serde_json::from_str::<&RawValue>(id).ok().and_then(scalar_text);
     let reply = match exists.fill(|_| Some(id.as_ref()?.as_bytes().into())) {
-        Ok(target) => guard.look_up(write, target).await.map_err(|error| error.to_string()),
+        Ok(target) => guard
+            .look_up(write, target, write.lookup.headers.clone())
+            .await
+            .map_err(|error| error.to_string()),
         Err(cause) => Err(cause),
     };
     let cause = match reply.map(|reply| reply.status()) {

@@ -83,6 +83,6 @@ async fn forward(
         Ok(None) => Reply::Refused(Code::UpstreamTimeout.into()),
         Err(SendError::Refused(refusal)) => Reply::Refused(refusal),
         Err(SendError::Store(_)) => Reply::Refused(Code::StoreUnavailable.into()),
-        Err(SendError::MaybeSent) => Reply::Refused(Code::OutcomeUnknown.into()),
+        Err(SendError::MaybeSent(_)) => Reply::Refused(Code::OutcomeUnknown.into()),
     }
 }

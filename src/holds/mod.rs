@@ -1,25 +1,53 @@
 //! What operators and backends can see of records, and do to them, with no request at hand.
 
+mod backfill;
 mod checkpoint;
+mod erase;
+mod lookup;
+mod sweep;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-pub use self::checkpoint::Checkpoints;
+use arc_swap::ArcSwap;
+use futures_util::future::try_join_all;
+
+pub use self::{checkpoint::Checkpoints, sweep::Sweeper};
 use crate::{
-    base::{body::coding::searchable, digest::RecordId},
+    base::{body::coding::searchable, digest::RecordId, method},
     ledger::{
-        Item, Ledger, MAX_ROUNDS, Versioned, address, contended, quota, quota::Quota, references,
+        Item, Ledger, MAX_ROUNDS, Versioned, address, contended,
+        history::{self, Action, Author},
+        quota,
+        quota::Quota,
+        references,
     },
-    record::{Answer, Conflict, Event, Reference, reference::HolderStatus},
-    request::Audience,
-    store::{Store, StoreError},
+    record::{Answer, Conflict, Event, Record, Reference, reference::HolderStatus},
+    request::{Audience, Route, Routes},
+    store::{Place, Query, Space, Store, StoreError},
     telemetry::Metrics,
+    upstream::Upstream,
 };
 
-pub struct Holds<S> {
-    ledger: Arc<Ledger<S>>,
+pub struct Holds<S, U> {
+    pub ledger: Arc<Ledger<S>>,
+    upstream: U,
+    routes: Arc<ArcSwap<Routes>>,
+    /// Of a lookup, unless its route has its own.
+    timeout: Duration,
     metrics: Arc<Metrics>,
 }
+
+/// Which records a release may free.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Only {
+    NotRunning,
+    Held,
+    /// Held, quiet and without a checkpoint.
+    Quiet,
+}
+
+/// Some records, and the cursor of the next.
+pub type Step = (Vec<(RecordId, Item)>, Option<String>);
 
 #[derive(Debug, thiserror::Error)]
 pub enum AdminError {
@@ -31,9 +59,58 @@ pub enum AdminError {
     Store(#[from] StoreError),
 }
 
-impl<S: Store> Holds<S> {
-    pub fn new(ledger: Arc<Ledger<S>>, metrics: Arc<Metrics>) -> Self {
-        Self { ledger, metrics }
+impl<S: Store, U: Upstream> Holds<S, U> {
+    pub fn new(
+        ledger: Arc<Ledger<S>>,
+        upstream: U,
+        routes: Arc<ArcSwap<Routes>>,
+        timeout: Duration,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        Self { ledger, upstream, routes, timeout, metrics }
+    }
+
+    /// The route that made a record or, where that is not known, the one that its path has now.
+    pub fn route_of(&self, record: &Record) -> Arc<Route> {
+        let (routes, (method, path)) = (self.routes.load(), record.meta().method_and_path());
+        let by_path = || method::parse(method).map_or(&routes.default, |it| routes.find(&it, path));
+        record.details().and_then(|it| routes.labelled(&it.route)).unwrap_or_else(by_path).clone()
+    }
+
+    /// Whether the upstream may still be working on an open record's write.
+    pub fn may_still_run(&self, record: &Record) -> bool {
+        let quiet_in = record.quiet_in(self.route_of(record).policy.recovery.resend_after);
+        record.answer().is_none() && quiet_in != Some(Duration::ZERO)
+    }
+
+    /// One step through at least the open records, or the held ones. The oldest come first, unless
+    /// the index is not complete and this has to scan.
+    pub async fn open_records(
+        &self,
+        cursor: Option<String>,
+        is_held_only: bool,
+    ) -> Result<Step, AdminError> {
+        let after = match cursor.as_deref().map(|cursor| cursor.parse::<Place>()) {
+            None if self.is_index_complete().await? => None,
+            Some(Ok(after)) => Some(after),
+            None | Some(Err(_)) => return self.scan(cursor).await,
+        };
+        let listed = self
+            .ledger
+            .list(Query { space: Space::Records, after, is_due_only: is_held_only })
+            .await?;
+        let next = listed.next().map(|place| place.to_string());
+        listed.gap.map_or(Ok(()), Err)?;
+        let mut seen = std::collections::HashSet::new();
+        let ids: Vec<_> =
+            listed.places.iter().map(|place| place.id).filter(|&id| seen.insert(id)).collect();
+        let found =
+            try_join_all(ids.iter().map(|&id| self.ledger.load_item(id)).collect::<Vec<_>>())
+                .await?;
+        Ok((
+            ids.into_iter().zip(found).filter_map(|(id, found)| Some((id, found?.value))).collect(),
+            next,
+        ))
     }
 
     pub async fn inspect(&self, id: RecordId) -> Result<Item, AdminError> {
@@ -41,21 +118,34 @@ impl<S: Store> Holds<S> {
     }
 
     /// One step through all records and references, and the cursor of the next.
-    pub async fn scan(
-        &self,
-        cursor: Option<String>,
-    ) -> Result<(Vec<(RecordId, Item)>, Option<String>), AdminError> {
+    pub async fn scan(&self, cursor: Option<String>) -> Result<Step, AdminError> {
         Ok(self.ledger.scan(cursor).await?)
     }
 
     /// Frees a key or a reference, unless its write is running.
-    pub async fn release(&self, id: RecordId) -> Result<(), AdminError> {
+    pub async fn release(
+        &self,
+        id: RecordId,
+        only: Only,
+        author: Author,
+    ) -> Result<(), AdminError> {
         let ledger = &*self.ledger;
         for round in 0..MAX_ROUNDS {
             let Some(Versioned { value: item, revision }) = ledger.load_item(id).await? else {
                 // After the first round, it may be this very call that removed it.
                 return (round > 0).then_some(()).ok_or(AdminError::NotFound);
             };
+            let record = if let Item::Record(record) = &item { Some(&**record) } else { None };
+            match record.filter(|record| record.held_for().is_some()) {
+                None if only >= Only::Held => return Err(Conflict::NotHeld.into()),
+                Some(it)
+                    if only == Only::Quiet
+                        && (self.may_still_run(it) || it.checkpoint().is_some()) =>
+                {
+                    return Err(Conflict::NotQuiet.into());
+                }
+                _ => {}
+            }
             match &item {
                 Item::Record(record) => _ = record.apply(Event::Released)?,
                 Item::Reference(reference) if reference.created_id().is_none() => {
@@ -66,7 +156,8 @@ impl<S: Store> Holds<S> {
                 Item::Reference(_) | Item::Unreadable => {}
             }
             if ledger.swap(address(id), revision, None).await? {
-                if let Item::Record(record) = item {
+                history::settled(ledger, id, record, Action::Released, author).await;
+                if let Some(record) = record {
                     ledger.tidy_up(record.meta(), record.reference(), true).await;
                     _ = quota::refund(ledger, Quota::Bytes, record.meta()).await;
                 }
@@ -77,7 +168,12 @@ impl<S: Store> Holds<S> {
     }
 
     /// Gives an unknown record its answer.
-    pub async fn resolve(&self, id: RecordId, answer: &Answer) -> Result<(), AdminError> {
+    pub async fn resolve(
+        &self,
+        id: RecordId,
+        answer: &Answer,
+        author: Author,
+    ) -> Result<(), AdminError> {
         let ledger = &*self.ledger;
         for _ in 0..MAX_ROUNDS {
             let found = ledger.load_item(id).await?.ok_or(AdminError::NotFound)?;
@@ -101,6 +197,7 @@ impl<S: Store> Holds<S> {
             if ledger.swap(address(id), found.revision, put).await? {
                 ledger.tidy_up(meta, link, false).await;
                 self.metrics.recovered("operator");
+                history::settled(ledger, id, Some(&record), Action::Resolved, author).await;
                 return Ok(());
             }
         }

@@ -4,6 +4,8 @@
 //! The store, the date and randomness are behind traits, so that `simulation` can run this code and
 //! all that is above it, and break them at every step.
 
+pub mod history;
+pub mod lookups;
 pub mod quota;
 pub mod references;
 
@@ -19,7 +21,9 @@ use crate::{
     },
     record::{Expiry, Record, RecordMeta, Reference, Sealer, Stored, Unreadable},
     request::ReferenceLink,
-    store::{Address, Entry, HEAD_SIZE, Put, Space, Store, StoreError, StoreFuture},
+    store::{
+        Address, Entry, HEAD_SIZE, Listed, Place, Put, Query, Space, Store, StoreError, StoreFuture,
+    },
 };
 
 /// How often a step reads and decides again after losing a race, before it gives up.
@@ -82,7 +86,14 @@ impl<S: Store> Ledger<S> {
     }
 
     pub async fn load<T: Stored>(&self, id: RecordId) -> Result<Option<Versioned<T>>, StoreError> {
-        let entry = self.store.read(address(id)).await?;
+        self.load_from(address(id)).await
+    }
+
+    pub async fn load_from<T: Stored>(
+        &self,
+        at: Address,
+    ) -> Result<Option<Versioned<T>>, StoreError> {
+        let entry = self.store.read(at).await?;
         entry.map(|entry| decode(expiry(&entry), entry.value)).transpose()
     }
 
@@ -95,8 +106,8 @@ impl<S: Store> Ledger<S> {
     pub fn prepare<T: Stored>(&self, value: T) -> (Versioned<T>, Put) {
         let random = self.environment.random();
         let encoded = value.encode(std::array::from_fn(|index| random[index]));
-        let (revision, ttl) = (revision_of(&encoded), value.ttl_remaining());
-        (Versioned { value, revision }, Put { value: encoded, ttl })
+        let (revision, ttl, due) = (revision_of(&encoded), value.ttl_remaining(), value.due());
+        (Versioned { value, revision }, Put { value: encoded, ttl, due })
     }
 
     /// Returns the value that is there instead, which comes without its expiry.
@@ -154,6 +165,36 @@ impl<S: Store> Ledger<S> {
             });
         }
         Ok((items, page.next))
+    }
+
+    pub fn has_index(&self) -> bool {
+        self.store.has_index()
+    }
+
+    pub fn list(&self, query: Query) -> impl StoreFuture<Listed> {
+        self.store.list(query)
+    }
+
+    /// Removes a place that its value has left.
+    pub fn unlist(&self, space: Space, place: Place) -> impl StoreFuture<()> {
+        self.store.unlist(space, Some(place.id), place.due..=place.due)
+    }
+
+    /// Puts an open record into the index, and leaves its bytes as they are.
+    pub async fn enlist(&self, id: RecordId) -> Result<(), StoreError> {
+        for _ in 0..MAX_ROUNDS {
+            let Some(entry) = self.store.read(address(id)).await? else { return Ok(()) };
+            let due =
+                Record::decode(entry.value.clone(), expiry(&entry)).ok().and_then(|it| it.due());
+            let (revision, put) = (
+                revision_of(&entry.value),
+                Put { value: entry.value, ttl: entry.ttl_remaining, due },
+            );
+            if due.is_none() || self.swap(address(id), revision, Some(put)).await? {
+                return Ok(());
+            }
+        }
+        Err(contended())
     }
 
     /// Gives back what a claim held, once its key is free. If this fails, the reference is free all

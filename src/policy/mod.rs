@@ -11,7 +11,7 @@ mod value;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 
 pub use self::{
     field::{FieldPath, FieldPattern},
@@ -29,6 +29,8 @@ pub struct Policy {
     pub ttl: Duration,
     /// How long an unknown record lasts.
     pub hold_ttl: Duration,
+    /// What operators are shown of an open write.
+    pub note: Vec<ValueName>,
     /// In place of `upstream.timeout`.
     pub timeout: Option<Duration>,
     pub max_body: Size,
@@ -190,6 +192,7 @@ pub struct RecoveryPolicy {
     pub on_unknown: OnUnknown,
     pub resend_after: Duration,
     pub checkpoints: bool,
+    pub background: bool,
     pub lookup: Option<RecoveryLookup>,
 }
 
@@ -207,6 +210,8 @@ pub struct RecoveryLookup {
     pub status: StatusCode,
     /// Fields of the found value, and what they must equal.
     pub verify: Vec<(FieldPath, TextTemplate)>,
+    /// Sent in place of the request's own.
+    pub headers: HeaderMap,
 }
 
 /// Another status or body for one of the proxy's own answers.
@@ -224,10 +229,15 @@ impl Policy {
             Placeholder::Request(ValueName::Body(path)) => Some(path),
             _ => None,
         });
+        let noted = self.note.iter().filter_map(|name| match name {
+            ValueName::Body(path) => Some(path),
+            _ => None,
+        });
         (self.key.field.iter())
             .chain(self.dedupe_by.iter().flat_map(|fields| &fields.0).flatten())
             .chain(self.unique.iter().map(|unique| &unique.field))
             .chain(in_lookup)
+            .chain(noted)
     }
 
     /// Whether both policies give every request the same address and fingerprint.
@@ -246,6 +256,12 @@ impl Policy {
         let key = (&self.key.headers, &self.key.field, &self.dedupe_by);
         let extract = extract.as_ref().map(|extract| (&extract.header, &extract.pattern));
         (headers, cookies, extract, named_by, key, self.body_type, &self.compare, unique)
+    }
+}
+
+impl CallerPolicy {
+    pub fn has_one_caller(&self) -> bool {
+        self.headers.is_empty() && self.cookies.is_empty() && self.named_by == NamedBy::Credentials
     }
 }
 

@@ -2,13 +2,13 @@
 
 use bytes::{BufMut, Bytes};
 use http::{
-    HeaderMap, HeaderName, HeaderValue, StatusCode,
+    HeaderMap, HeaderName, StatusCode,
     header::{CONTENT_LENGTH, DATE, LOCATION, SET_COOKIE, TRAILER},
 };
 
 use super::{
     Payload, Sealer, Unreadable,
-    encoding::{put_text, text},
+    encoding::{self, put_pairs},
 };
 use crate::base::{digest::RecordId, headers};
 
@@ -50,11 +50,7 @@ impl Answer {
         };
         let body = self.body.as_deref().unwrap_or_default();
         let payload = sealer.seal(id, body.len() + 256, |out| {
-            for (name, value) in self.headers.iter().filter(|(name, _)| is_kept(name)) {
-                put_text(out, name.as_ref());
-                put_text(out, value.as_bytes());
-            }
-            put_text(out, b"");
+            put_pairs(out, self.headers.iter().filter(|(name, _)| is_kept(name)));
             out.put_slice(body);
         });
         StoredAnswer {
@@ -67,21 +63,19 @@ impl Answer {
 }
 
 impl StoredAnswer {
+    /// Nothing is left to encrypt.
+    pub(super) fn erased(&self, id: RecordId) -> Self {
+        let answer = Answer { status: self.status, headers: HeaderMap::new(), body: None };
+        Self { recovered: self.recovered, ..answer.seal(false, &Sealer::new(&[]), id) }
+    }
+
     pub fn has_body(&self) -> bool {
         !self.body_omitted
     }
 
     pub fn open(&self, sealer: &Sealer, id: RecordId) -> Result<Answer, Unreadable> {
         let mut input = sealer.open(id, &self.payload)?;
-        let mut headers = HeaderMap::with_capacity(8);
-        while let name = text(&mut input)?
-            && !name.is_empty()
-        {
-            let name = HeaderName::from_bytes(&name).map_err(|_| Unreadable)?;
-            let value = HeaderValue::from_maybe_shared(text(&mut input)?);
-            let value = value.map_err(|_| Unreadable)?;
-            headers.try_append(name, value).map_err(|_| Unreadable)?;
-        }
+        let headers = encoding::headers(&mut input)?;
         Ok(Answer { status: self.status, headers, body: (!self.body_omitted).then_some(input) })
     }
 }

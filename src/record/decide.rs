@@ -1,14 +1,14 @@
 //! What a request may do about the record that it finds.
 //!
 //! A write whose key is taken is sent only with a [`Resend`], and only [`Recovery::next_step`]
-//! makes one.
+//! makes one. Only [`may_free`] lets the proxy free a held key by itself.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
 
-use super::{Attempt, LookupResult, Phase, Record, RecordStatus, State, StoredAnswer};
+use super::{Attempt, LookupResult, Phase, Record, State, StoredAnswer};
 use crate::{
     base::outcome::{Code, Refusal},
     policy::{OnUnknown, RecoveryPolicy},
@@ -47,11 +47,11 @@ pub fn decide<'a>(
         State::Done(answer) => return Action::Replay(answer),
         State::Open(attempt) => attempt,
     };
-    let RecordStatus::Unknown { age } = record.status() else {
+    let Some(quiet_in) = record.quiet_in(write.policy().recovery.resend_after) else {
         return Action::Wait;
     };
     if attempt.phase == Phase::Running {
-        return match since_store_failure.is_some_and(|since| since < OUTAGE_GRACE) {
+        return match is_in_outage_grace(since_store_failure) {
             true => Action::Refuse(hold(write, Some(LOOK_AGAIN))),
             false => Action::MarkUnknown,
         };
@@ -59,11 +59,24 @@ pub fn decide<'a>(
     if !asks_the_same(write, attempt) {
         return Action::Refuse(hold(write, None));
     }
-    let quiet_in = match attempt.phase {
-        Phase::Quiet => Duration::ZERO,
-        Phase::Running | Phase::Unknown => write.policy().recovery.resend_after.saturating_sub(age),
-    };
     Action::Recover(Recovery { write, attempt, quiet_in })
+}
+
+pub fn is_in_outage_grace(since_store_failure: Option<Duration>) -> bool {
+    since_store_failure.is_some_and(|since| since < OUTAGE_GRACE)
+}
+
+/// Permission to free a key, if its record is still as it was decided on.
+pub struct Free(());
+
+/// `record` is as it was before the background lookup began. A 404 never frees: with no retry to
+/// vouch for them, it may only mean that the kept credentials have expired.
+pub fn may_free(record: &Record, policy: &RecoveryPolicy, lookup: &LookupResult) -> Option<Free> {
+    let attempt = record.attempt()?;
+    let was_quiet = record.quiet_in(policy.resend_after)?.is_zero();
+    let is_absent = matches!(lookup, LookupResult::Absent);
+    (was_quiet && is_absent && attempt.checkpoint.is_none() && may_resend(attempt, policy, true))
+        .then_some(Free(()))
 }
 
 /// A retry's claim to recover an unknown record.
@@ -90,7 +103,7 @@ impl Recovery<'_> {
         let is_absent = match lookup {
             LookupResult::Found(json) => return RecoveryStep::Adopt(json),
             LookupResult::Unclear => return RecoveryStep::Hold(hold(write, Some(LOOK_AGAIN))),
-            LookupResult::Absent => true,
+            LookupResult::Absent | LookupResult::NotFound => true,
             LookupResult::Skipped => false,
         };
         match may_resend(attempt, &write.policy().recovery, is_absent) {

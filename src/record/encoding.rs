@@ -3,6 +3,7 @@
 use std::{str::FromStr, time::Duration};
 
 use bytes::{Buf, BufMut, Bytes};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// A reader that does not know a field with this bit in its tag must not use the value.
 const REQUIRED: u8 = 0x80;
@@ -133,4 +134,38 @@ pub fn put_lines(out: &mut Vec<u8>, tag: u8, lines: &[impl AsRef<str>]) {
 pub fn lines<T: FromStr>(content: &[u8]) -> Result<Vec<T>, Unreadable> {
     let lines = str::from_utf8(content).map_err(|_| Unreadable)?.split_terminator('\n');
     lines.map(|line| line.parse().map_err(|_| Unreadable)).collect()
+}
+
+/// Writes names and values, and an empty name to end them.
+pub fn put_pairs(
+    out: &mut Vec<u8>,
+    pairs: impl IntoIterator<Item = (impl AsRef<[u8]>, impl AsRef<[u8]>)>,
+) {
+    for (name, value) in pairs {
+        put_text(out, name.as_ref());
+        put_text(out, value.as_ref());
+    }
+    put_text(out, b"");
+}
+
+pub fn pairs(input: &mut Bytes) -> Result<Vec<(Bytes, Bytes)>, Unreadable> {
+    let mut pairs = Vec::new();
+    while let name = text(input)?
+        && !name.is_empty()
+    {
+        pairs.push((name, text(input)?));
+    }
+    Ok(pairs)
+}
+
+pub fn headers(input: &mut Bytes) -> Result<HeaderMap, Unreadable> {
+    let mut headers = HeaderMap::with_capacity(8);
+    while let name = text(input)?
+        && !name.is_empty()
+    {
+        let name = HeaderName::from_bytes(&name).map_err(|_| Unreadable)?;
+        let value = HeaderValue::from_maybe_shared(text(input)?).map_err(|_| Unreadable)?;
+        headers.try_append(name, value).map_err(|_| Unreadable)?;
+    }
+    Ok(headers)
 }

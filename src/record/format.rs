@@ -9,12 +9,13 @@ use bytes::{Buf, BufMut, Bytes};
 use http::StatusCode;
 
 use super::{
-    Attempt, Payload, Phase, Record, RecordMeta, Reference, State, StoredAnswer, encoding::*,
-    reference::Success,
+    Attempt, Details, Payload, Phase, Record, RecordMeta, Reference, State, StoredAnswer,
+    encoding::*, reference::Success,
 };
 use crate::{
     base::digest::{CallId, CallerId, Digest, RecordId, ShortDigest, Token},
     request::{Audience, Fingerprint, ReferenceLink, Scheme, Site},
+    store::Due,
 };
 
 /// All but the payload of a value, unless its path is long.
@@ -57,6 +58,10 @@ impl Expiry {
 pub trait Stored: Sized {
     /// What it is to be stored with.
     fn ttl_remaining(&self) -> Option<Duration>;
+    /// Its place in its space's index.
+    fn due(&self) -> Option<Due> {
+        None
+    }
     /// `nonce` is random, so that no two writes to one address share a revision.
     fn encode(&self, nonce: [u8; 8]) -> Bytes;
     fn decode(value: Bytes, expiry: Expiry) -> Result<Self, Unreadable>;
@@ -65,6 +70,13 @@ pub trait Stored: Sized {
 impl Stored for Record {
     fn ttl_remaining(&self) -> Option<Duration> {
         self.ttl_remaining
+    }
+
+    /// An open record is listed by when it is, or became, held.
+    fn due(&self) -> Option<Due> {
+        let [left, hold] = [self.attempt().and(self.ttl_remaining)?, self.meta.ttl]
+            .map(|it| it.as_millis() as i64);
+        Some(Due::In(left.saturating_sub(hold)))
     }
 
     fn encode(&self, nonce: [u8; 8]) -> Bytes {
@@ -105,7 +117,7 @@ impl Stored for Record {
         let (kind, has_fields) = read_start(input)?;
         let mut foreign = ForeignFields::default();
         let mut fingerprint = Fingerprint::of_format_1(Digest([0; 32]));
-        let (mut done_ttl, mut success) = (None, Vec::new());
+        let (mut done_ttl, mut success, mut details) = (None, Vec::new(), Details::default());
         while has_fields && let Some((tag, mut content)) = field(input)? {
             match tag {
                 SCHEME => fingerprint.scheme = Scheme(content.try_get_u8()?),
@@ -117,7 +129,10 @@ impl Stored for Record {
                 SIGNATURE => fingerprint.signature = Some(ShortDigest(array(&mut content)?)),
                 DONE_TTL => done_ttl = Some(duration(&mut content)?),
                 SUCCESS_STATUSES => success = lines(&content)?,
-                _ => foreign.keep(tag, content)?,
+                _ => details
+                    .read(tag, content)?
+                    .into_iter()
+                    .try_for_each(|it| foreign.keep(tag, it))?,
             }
         }
         fingerprint.digest = Digest(array(input)?);
@@ -144,7 +159,7 @@ impl Stored for Record {
             _ => return Err(Unreadable),
         };
         if let State::Open(attempt) = &mut state {
-            attempt.done_ttl = done_ttl;
+            (attempt.done_ttl, attempt.details) = (done_ttl, details);
             if let Some(link) = &mut attempt.reference {
                 link.success = success;
             }
@@ -203,7 +218,12 @@ impl Stored for Reference {
 }
 
 /// What every value starts with: its format, nonce, kind and optional fields.
-fn start(nonce: [u8; 8], kind: u8, size: usize, fields: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub(super) fn start(
+    nonce: [u8; 8],
+    kind: u8,
+    size: usize,
+    fields: impl FnOnce(&mut Vec<u8>),
+) -> Vec<u8> {
     let mut out = Vec::with_capacity(size);
     out.push(1);
     out.put_slice(&nonce);
@@ -218,7 +238,7 @@ fn start(nonce: [u8; 8], kind: u8, size: usize, fields: impl FnOnce(&mut Vec<u8>
 }
 
 /// The value's kind, and whether optional fields follow.
-fn read_start(input: &mut Bytes) -> Result<(u8, bool), Unreadable> {
+pub(super) fn read_start(input: &mut Bytes) -> Result<(u8, bool), Unreadable> {
     match array::<10>(input)? {
         [format @ (1 | 2), .., kind] => Ok((kind, format == 2)),
         _ => Err(Unreadable),
@@ -243,6 +263,7 @@ fn write_attempt_fields(attempt: &Attempt, out: &mut Vec<u8>) {
         let statuses: Vec<_> = link.success.iter().map(u16::to_string).collect();
         put_lines(out, SUCCESS_STATUSES, &statuses);
     }
+    attempt.details.write(out);
 }
 
 fn write_attempt(attempt: &Attempt, out: &mut Vec<u8>) {
@@ -275,6 +296,7 @@ fn read_attempt(phase: Phase, input: &mut Bytes) -> Result<Attempt, Unreadable> 
         token,
         is_resend,
         done_ttl: None,
+        details: Details::default(),
         lookup_digest: has_lookup.then(|| array(input).map(ShortDigest)).transpose()?,
         reference: has_reference.then(|| read_link(input)).transpose()?,
         checkpoint: has_checkpoint.then(|| Payload(std::mem::take(input))),

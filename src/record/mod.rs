@@ -10,6 +10,8 @@
 
 mod answer;
 mod decide;
+mod details;
+mod document;
 mod encoding;
 mod format;
 mod lookup;
@@ -28,10 +30,15 @@ use http::StatusCode;
 use self::encoding::ForeignFields;
 pub use self::{
     answer::{Answer, StoredAnswer},
-    decide::{Action, Recovery, RecoveryStep, Resend, decide, refuse_lost_write},
+    decide::{
+        Action, Free, Recovery, RecoveryStep, Resend, decide, is_in_outage_grace, may_free,
+        refuse_lost_write,
+    },
+    details::{Cause, Details, Finding, LastLookup},
+    document::Document,
     encoding::Unreadable,
     format::{Expiry, Stored},
-    lookup::LookupResult,
+    lookup::{LookupResult, NoQuestion},
     outcome::{AttemptOutcome, is_released_by, outcome_of_status},
     reference::Reference,
     seal::{Payload, Sealer, SealingKey},
@@ -92,6 +99,7 @@ struct Attempt {
     lookup_digest: Option<ShortDigest>,
     reference: Option<ReferenceLink>,
     checkpoint: Option<Payload>,
+    details: Details,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -149,6 +157,36 @@ impl Record {
     /// The reference that an open record holds.
     pub fn reference(&self) -> Option<&ReferenceLink> {
         self.attempt()?.reference.as_ref()
+    }
+
+    pub fn details(&self) -> Option<&Details> {
+        self.attempt().map(|attempt| &attempt.details)
+    }
+
+    /// How long it has been held, if it is.
+    pub fn held_for(&self) -> Option<Duration> {
+        if let RecordStatus::Unknown { age } = self.status() { Some(age) } else { None }
+    }
+
+    /// Whether its owner has written that it runs, although the lease may have lapsed since.
+    pub fn is_marked_running(&self) -> bool {
+        self.attempt().is_some_and(|attempt| attempt.phase == Phase::Running)
+    }
+
+    /// Why it is held. Format 1 does not say, once the record has been marked.
+    pub fn cause(&self) -> Option<Cause> {
+        let attempt = self.held_for().and(self.attempt())?;
+        if attempt.phase == Phase::Running { Some(Cause::ProxyLost) } else { attempt.details.cause }
+    }
+
+    /// How long the upstream may yet work on a held write.
+    pub fn quiet_in(&self, resend_after: Duration) -> Option<Duration> {
+        let age = self.held_for()?;
+        Some(if self.attempt()?.phase == Phase::Quiet {
+            Duration::ZERO
+        } else {
+            resend_after.saturating_sub(age)
+        })
     }
 
     /// Whether an attempt before the current one may have run.

@@ -2,6 +2,7 @@
 
 use http::StatusCode;
 
+use super::Cause;
 use crate::{
     policy::{Statuses, is_set, select},
     request::Write,
@@ -13,7 +14,7 @@ pub enum AttemptOutcome<A> {
     NotSent,
     /// The upstream answered that it did not act.
     Released,
-    Unknown,
+    Unknown(Cause),
     Answered(A),
 }
 
@@ -21,7 +22,7 @@ pub enum AttemptOutcome<A> {
 pub fn outcome_of_status<A>(write: &Write, status: StatusCode) -> Option<AttemptOutcome<A>> {
     let policy = &write.policy().response;
     if Statuses::contain(&policy.unknown, status) || status.is_informational() {
-        return Some(AttemptOutcome::Unknown);
+        return Some(AttemptOutcome::Unknown(Cause::Status));
     }
     let is_success = write.reference.as_ref().is_some_and(|link| link.is_success(status));
     let is_released = Statuses::contain(&policy.release, status)

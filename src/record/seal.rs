@@ -7,9 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::{Buf, Bytes};
 use chacha20poly1305::{
     KeyInit, XChaCha20Poly1305,
-    aead::{
-        Aead, {self},
-    },
+    aead::{self, Aead},
 };
 
 use super::{Unreadable, encoding::array};
@@ -32,6 +30,10 @@ impl Sealer {
     pub fn new(keys: &[SealingKey]) -> Self {
         let cipher = |key: &SealingKey| XChaCha20Poly1305::new(&key.0.into());
         Self(keys.iter().map(cipher).collect())
+    }
+
+    pub fn is_encrypting(&self) -> bool {
+        !self.0.is_empty()
     }
 
     /// Seals the roughly `size` bytes that `write` appends, so that they open only at `id`.

@@ -42,6 +42,7 @@ fn running() -> Record {
         lookup_digest: None,
         reference: None,
         checkpoint: None,
+        details: Details::default(),
     };
     let (call, foreign) = (CallId([5; 16]), ForeignFields::default());
     Record { meta, call, state: State::Open(attempt), foreign, ttl_remaining: Some(TTL + SECOND) }
@@ -152,8 +153,26 @@ fn the_fields_that_tell_callers_apart_are_pinned() {
 fn an_answer_lasts_for_the_ttl_however_long_a_hold_does() {
     let record = running_with(|attempt| attempt.done_ttl = Some(SECOND));
     let stored = answer().seal(false, &sealer(b""), ID);
-    assert_eq!(end(&record, AttemptOutcome::Unknown).unwrap().ttl_remaining, Some(TTL));
+    assert_eq!(
+        end(&record, AttemptOutcome::Unknown(Cause::Timeout)).unwrap().ttl_remaining,
+        Some(TTL)
+    );
     assert_eq!(end(&record, AttemptOutcome::Answered(stored)).unwrap().ttl_remaining, Some(SECOND));
+}
+
+#[test]
+fn the_details_of_a_hold_are_pinned_and_end_with_it() {
+    let last_lookup = Some(LastLookup { at: 1, age: SECOND, tries: 2, finding: Finding::Absent });
+    let [note, kept_lookup] = ["n", "k"].map(|it| Some(Payload(it.into())));
+    let details =
+        Details { route: "r".into(), note, kept_lookup, cause: Some(Cause::Timeout), last_lookup };
+    let record = running_with(|attempt| attempt.details = details);
+    let fields =
+        "43 01 72  44 01 6e  45 01 02  46 01 6b  47 10 0000000000000001 0000000003e8 02 01";
+    assert_pinned(record.clone(), 2, &format!("72 {fields} 00 {META} {} 00", "06".repeat(16)));
+
+    let stored = answer().seal(false, &sealer(b""), ID);
+    assert_eq!(end(&record, AttemptOutcome::Answered(stored)).unwrap().encode([0; 8])[0], 1);
 }
 
 fn with_fields(fields: &str) -> Result<Record, Unreadable> {
@@ -168,7 +187,7 @@ fn fields_of_a_later_release_are_kept_for_as_long_as_their_tags_say() {
     let has = |record: &Record, field: &str| {
         hex::encode(record.encode([0; 8])).contains(&hex::encode(bytes(field)))
     };
-    let unknown = end(&record, AttemptOutcome::Unknown).unwrap();
+    let unknown = end(&record, AttemptOutcome::Unknown(Cause::Timeout)).unwrap();
     assert!(has(&unknown, &lasting) && has(&unknown, while_open));
     let stored = answer().seal(false, &sealer(b""), ID);
     let done = end(&unknown, AttemptOutcome::Answered(stored)).unwrap();
@@ -213,7 +232,10 @@ fn a_lease_lapses_when_only_the_ttl_is_left() {
     assert_eq!(status(TTL + SECOND / 1000), RecordStatus::Running);
     assert_eq!(status(TTL), RecordStatus::Unknown { age: Duration::ZERO });
     assert_eq!(status(TTL - SECOND), RecordStatus::Unknown { age: SECOND });
-    assert_eq!(end(&running(), AttemptOutcome::Unknown).unwrap().ttl_remaining, Some(TTL));
+    assert_eq!(
+        end(&running(), AttemptOutcome::Unknown(Cause::Timeout)).unwrap().ttl_remaining,
+        Some(TTL)
+    );
 }
 
 #[test]
@@ -226,7 +248,10 @@ fn only_a_first_attempt_without_a_checkpoint_frees_its_key() {
         assert_eq!(phase(end(&resent, outcome.clone())), Some(Phase::Quiet));
         assert_eq!(phase(end(&saved, outcome)), Some(Phase::Quiet));
     }
-    assert_eq!(phase(end(&running(), AttemptOutcome::Unknown)), Some(Phase::Unknown));
+    assert_eq!(
+        phase(end(&running(), AttemptOutcome::Unknown(Cause::Timeout))),
+        Some(Phase::Unknown)
+    );
 }
 
 #[test]

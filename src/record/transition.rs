@@ -6,26 +6,52 @@
 use std::time::Duration;
 
 use super::{
-    Attempt, AttemptOutcome, Payload, Phase, Record, RecordMeta, RecordStatus, Resend, State,
-    StoredAnswer, encoding::ForeignFields,
+    Attempt, AttemptOutcome, Cause, Details, Finding, Free, LastLookup, Payload, Phase, Record,
+    RecordMeta, RecordStatus, Resend, Sealer, State, StoredAnswer, encoding::ForeignFields,
 };
-use crate::{base::digest::Token, policy::Policy, request::Write};
+use crate::{
+    base::digest::{RecordId, Token},
+    policy::Policy,
+    request::{Scheme, Write},
+};
 
 pub enum Event<'a> {
     /// The owner is still at work. This also wins back a lease that has lapsed.
-    Renewed { token: Token, lease: Duration },
+    Renewed {
+        token: Token,
+        lease: Duration,
+    },
     /// The owner has finished.
-    Ended { token: Token, outcome: &'a AttemptOutcome<StoredAnswer> },
+    Ended {
+        token: Token,
+        outcome: &'a AttemptOutcome<StoredAnswer>,
+    },
     /// The backend has saved the result of a paid call.
-    Checkpointed { token: Token, checkpoint: &'a Payload },
+    Checkpointed {
+        token: Token,
+        checkpoint: &'a Payload,
+    },
     /// Someone has found the owner's lease run out.
     LeaseLapsed,
     /// A lookup or an operator has supplied the answer.
     Resolved(StoredAnswer),
     /// A retry starts a new attempt.
-    Resent { permission: Resend, write: &'a Write, token: Token, lease: Duration },
+    Resent {
+        permission: Resend,
+        write: &'a Write,
+        token: Token,
+        lease: Duration,
+        sealer: &'a Sealer,
+    },
     /// An operator frees the key.
     Released,
+    /// A replica takes its turn at the background lookup, at this time since the epoch.
+    LookupBegan(Duration),
+    LookupEnded(Finding),
+    /// The background lookup has shown that the write did not run.
+    Freed(Free),
+    /// An operator drops what the record at this address holds of its caller's data.
+    Erased(RecordId),
 }
 
 /// Why an event does not apply to a record.
@@ -37,11 +63,31 @@ pub enum Conflict {
     StillRunning,
     #[error("only an unknown record can be resolved")]
     NotUnknown,
+    #[error("the record is not held")]
+    NotHeld,
+    #[error("the write may still run, or has a checkpoint")]
+    NotQuiet,
+    #[error("the record has no lookup to run; see recovery.background and store.encryption_keys")]
+    NoLookup,
+    #[error("the record is being looked up, or has just changed")]
+    Changing,
 }
 
 impl Record {
     /// The record that claims a write's key. `now` is the time since the epoch.
-    pub fn claim(write: &Write, token: Token, lease: Duration, now: Duration) -> Self {
+    pub fn claim(
+        write: &Write,
+        token: Token,
+        lease: Duration,
+        now: Duration,
+        sealer: &Sealer,
+    ) -> Self {
+        let attempt =
+            Attempt { details: Details::of(write, sealer), ..Attempt::first(write, token) };
+        Self::new(write, attempt, lease, now)
+    }
+
+    fn new(write: &Write, attempt: Attempt, lease: Duration, now: Duration) -> Self {
         let ttl = write.policy().hold_ttl;
         Self {
             meta: RecordMeta {
@@ -54,7 +100,7 @@ impl Record {
                 request_line: write.request_line.clone(),
             },
             call: write.call,
-            state: State::Open(Attempt::first(write, token)),
+            state: State::Open(attempt),
             foreign: ForeignFields::default(),
             ttl_remaining: Some(lease + ttl),
         }
@@ -63,7 +109,10 @@ impl Record {
     /// Nobody owns an observed record, so it needs neither a token nor a lease.
     pub fn observed(write: &Write, now: Duration) -> Self {
         let ttl_remaining = Some(write.policy().ttl);
-        Self { ttl_remaining, ..Self::claim(write, Token([0; 16]), Duration::ZERO, now) }
+        Self {
+            ttl_remaining,
+            ..Self::new(write, Attempt::first(write, Token([0; 16])), Duration::ZERO, now)
+        }
     }
 
     /// The record after `event`. `None` frees the key.
@@ -78,16 +127,19 @@ impl Record {
                 let may_have_acted = attempt.is_resend || attempt.checkpoint.is_some();
                 match outcome {
                     AttemptOutcome::Answered(answer) => self.done(answer.clone()),
-                    AttemptOutcome::Unknown => {
-                        self.open(attempt.in_phase(Phase::Unknown), Some(ttl))
+                    AttemptOutcome::Unknown(cause) => {
+                        self.open(attempt.held(Phase::Unknown, Some(*cause)), Some(ttl))
                     }
-                    AttemptOutcome::NotSent | AttemptOutcome::Released if may_have_acted => {
-                        self.open(attempt.in_phase(Phase::Quiet), Some(ttl))
+                    AttemptOutcome::Released if may_have_acted => {
+                        self.open(attempt.held(Phase::Quiet, Some(Cause::Status)), Some(ttl))
+                    }
+                    AttemptOutcome::NotSent if may_have_acted => {
+                        self.open(attempt.held(Phase::Quiet, attempt.details.cause), Some(ttl))
                     }
                     AttemptOutcome::NotSent | AttemptOutcome::Released => return Ok(None),
                 }
             }
-            // These two keep the time to live, so that they neither renew a lease nor extend a hold.
+            // These keep the time to live, so that they neither renew a lease nor extend a hold.
             Event::Checkpointed { token, checkpoint } => {
                 let checkpoint = Some(checkpoint.clone());
                 self.open(
@@ -96,21 +148,54 @@ impl Record {
                 )
             }
             Event::LeaseLapsed => {
-                self.open(self.unknown()?.in_phase(Phase::Unknown), self.ttl_remaining)
+                // A cause would turn a record of format 1 into one that its owner cannot read.
+                let cause = Some(Cause::ProxyLost)
+                    .filter(|_| self.meta.fingerprint.scheme != Scheme::FIRST);
+                self.open(self.unknown()?.held(Phase::Unknown, cause), self.ttl_remaining)
             }
+            Event::LookupBegan(now) => {
+                let (mut attempt, age) =
+                    (self.unknown()?.clone(), self.held_for().unwrap_or_default());
+                let tries =
+                    attempt.details.last_lookup.map_or(0, |last| last.tries).saturating_add(1);
+                attempt.details.last_lookup =
+                    Some(LastLookup { at: now.as_secs(), age, tries, finding: Finding::Running });
+                self.open(attempt, self.ttl_remaining)
+            }
+            Event::LookupEnded(finding) => {
+                let mut attempt = self.unknown()?.clone();
+                attempt.details.last_lookup.iter_mut().for_each(|last| last.finding = finding);
+                self.open(attempt, self.ttl_remaining)
+            }
+            Event::Erased(id) => {
+                let mut next = self.clone();
+                match &mut next.state {
+                    State::Done(answer) => *answer = answer.erased(id),
+                    // A checkpoint stays, or a resend would pay again.
+                    State::Open(it) => (it.details.note, it.details.kept_lookup) = (None, None),
+                }
+                next
+            }
+            Event::Freed(Free { .. }) => return self.unknown().map(|_| None),
             Event::Resolved(answer) => {
                 self.unknown()?;
                 self.done(answer)
             }
-            Event::Resent { permission: Resend { .. }, write, token, lease } => {
+            Event::Resent { permission: Resend { .. }, write, token, lease, sealer } => {
                 let checkpoint = self.unknown()?.checkpoint.clone();
-                let attempt =
-                    Attempt { is_resend: true, checkpoint, ..Attempt::first(write, token) };
+                let details = Details { cause: self.cause(), ..Details::of(write, sealer) };
+                let attempt = Attempt {
+                    is_resend: true,
+                    checkpoint,
+                    details,
+                    ..Attempt::first(write, token)
+                };
                 let ttl = write.policy().hold_ttl;
                 let mut next = self.open(attempt, Some(lease + ttl));
                 (next.call, next.meta.ttl) = (write.call, ttl);
                 // Either of two unverified signatures may be the forged one.
-                (next.meta.fingerprint.signature).take_if(|first| Some(*first) != write.fingerprint.signature);
+                (next.meta.fingerprint.signature)
+                    .take_if(|first| Some(*first) != write.fingerprint.signature);
                 next
             }
             Event::Released if self.status() == RecordStatus::Running => {
@@ -158,6 +243,15 @@ impl Attempt {
             lookup_digest: write.lookup_digest(),
             reference: write.reference.clone(),
             checkpoint: None,
+            details: Details::default(),
+        }
+    }
+
+    /// A new hold begins, so earlier lookups say nothing of it.
+    fn held(&self, phase: Phase, cause: Option<Cause>) -> Self {
+        Self {
+            details: Details { cause, last_lookup: None, ..self.details.clone() },
+            ..self.in_phase(phase)
         }
     }
 

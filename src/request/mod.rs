@@ -16,6 +16,7 @@ mod key;
 mod media_type;
 mod mime;
 mod multipart;
+mod question;
 mod reading;
 mod router;
 mod rules;
@@ -31,7 +32,9 @@ pub use self::{
     gaps::lacks_fields,
     key::{InvalidKey, Key},
     media_type::Format,
+    question::{LookupInput, Question},
     reading::{ParsedBody, ReadError, Reading, read_body},
     router::{Matched, Route, Routes},
-    write::{Question, Realm, ReferenceLink, Write},
+    values::site,
+    write::{Note, Realm, ReferenceLink, Write},
 };

@@ -111,6 +111,10 @@ impl Routes {
         request.map_or(&self.default, |(method, path)| self.find(&method, path))
     }
 
+    pub fn labelled(&self, label: &[u8]) -> Option<&Arc<Route>> {
+        self.iter().find(|route| route.label.as_bytes() == label)
+    }
+
     /// Every route, the defaults last.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Arc<Route>> {
         self.listed.iter().chain([&self.default])
@@ -163,7 +167,8 @@ impl Route {
         let (index, sent) = (self.pattern.as_ref()?.position(name)?, path::segments(path));
         let is_tail = matches!(self.segments()[index], Segment::Tail(_));
         let is_cut = |&(depth, rest): &(usize, &str)| {
-            (depth == index + 1 || (is_tail && depth > index)) && !rest.to_lowercase().starts_with("jsessionid=")
+            (depth == index + 1 || (is_tail && depth > index))
+                && !rest.to_lowercase().starts_with("jsessionid=")
         };
         if path::parameters(path).iter().any(is_cut) {
             return None;
@@ -289,7 +294,10 @@ mod tests {
         assert_eq!(parameter("id").unwrap(), b"x y");
         assert_eq!(parameter("rest").unwrap(), b"b/c");
         let name = |path| routes.find(&Method::POST, path).parameter("id", path);
-        assert_eq!([name("/a/r;2.txt/b"), name("/a;v=1/r;jsessionid=2/b")], [None, Some(b"r".into())]);
+        assert_eq!(
+            [name("/a/r;2.txt/b"), name("/a;v=1/r;jsessionid=2/b")],
+            [None, Some(b"r".into())]
+        );
     }
 
     #[test]

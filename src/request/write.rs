@@ -1,12 +1,17 @@
 //! A guarded write, as its record knows it: everything but the bytes to send.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode, request::Parts, uri::PathAndQuery};
+use http::{
+    HeaderMap, StatusCode,
+    header::{AUTHORIZATION, COOKIE},
+    request::Parts,
+};
 
 use super::{
-    Audience, Caller, Comparison, Fingerprint, Key, Matched, ParsedBody, Route, Scheme, Site,
+    Audience, Caller, Comparison, Fingerprint, Key, LookupInput, Matched, ParsedBody, Route,
+    Scheme, Site,
     fingerprint::{RawRequest, Scope},
     head::HeadDigest,
     lookup_headers,
@@ -14,14 +19,17 @@ use super::{
 };
 use crate::{
     base::digest::{CallId, CallerId, Digest, DigestKey, Hasher, RecordId, ShortDigest},
-    policy::{
-        Edition, FieldPath, HostComparison, Placeholder, Policy, RecoveryLookup, scalar_text,
-        select,
-    },
+    policy::{Edition, FieldPath, HostComparison, Placeholder, Policy, RecoveryLookup, ValueName},
 };
 
 /// A record keeps this much of its method and path, which only operators read.
 const MAX_REQUEST_LINE: usize = 1024;
+
+/// In characters, of each value.
+const MAX_NOTED: usize = 256;
+
+/// Values of a request by their names, for an operator to recognise it by.
+pub type Note = BTreeMap<String, String>;
 
 /// What sets one service's addresses apart from another's.
 #[derive(Clone)]
@@ -51,9 +59,8 @@ pub struct Write {
     pub reference: Option<ReferenceLink>,
     /// Who may see the id that its reference keeps.
     pub audience: Audience,
-    pub lookup_headers: HeaderMap,
-    /// What the request has for each placeholder of the recovery lookup, in order.
-    lookup_values: Vec<Option<Vec<u8>>>,
+    pub lookup: LookupInput,
+    pub note: Note,
 }
 
 /// All that it takes to decide a record's reference, so that an operator needs no route for it.
@@ -135,10 +142,14 @@ impl Write {
         });
         let (values, lookup) = (Values { route, head, body, key }, policy.recovery.lookup.as_ref());
         let placeholders = lookup.into_iter().flat_map(RecoveryLookup::placeholders);
-        let lookup_values = placeholders.map(|placeholder| match placeholder {
-            Placeholder::Request(name) => values.get(name),
+        let lookup_values = placeholders.filter_map(|placeholder| match placeholder {
+            Placeholder::Request(name) => Some((name.to_string(), values.get(name)?)),
             Placeholder::Checkpoint(_) | Placeholder::Id => None,
         });
+        let headers = match lookup.is_some() || reference.is_some() {
+            true => lookup_headers(policy, &head.headers),
+            false => HeaderMap::new(),
+        };
         Some(Self {
             route: route.clone(),
             call,
@@ -160,12 +171,9 @@ impl Write {
                 None => Audience::default(),
             },
             fingerprint,
-            lookup_headers: match lookup.is_some() || reference.is_some() {
-                true => lookup_headers(policy, &head.headers),
-                false => HeaderMap::new(),
-            },
             reference,
-            lookup_values: lookup_values.collect(),
+            lookup: LookupInput { values: lookup_values.collect(), headers },
+            note: noted(&values, &policy.note),
         })
     }
 
@@ -218,42 +226,29 @@ impl Write {
     pub fn lookup_digest(&self) -> Option<ShortDigest> {
         self.policy().recovery.lookup.as_ref()?;
         let mut hasher = Hasher::new("subject");
-        for value in self.lookup_values.iter().flatten() {
+        for (_, value) in &self.lookup.values {
             hasher.field(value);
         }
         Some(ShortDigest(self.digest_key.apply(hasher.finish()).short()))
     }
 
-    /// The recovery lookup of this write, or which of its placeholders has no value.
-    pub fn lookup(
-        &self,
-        lookup: &RecoveryLookup,
-        checkpoint: Option<&[u8]>,
-    ) -> Result<Question, String> {
-        let value = |wanted: &Placeholder| match wanted {
-            Placeholder::Checkpoint(path) => {
-                Some(scalar_text(select(checkpoint?, Some(path)).found()?)?.into_bytes())
-            }
-            _ => {
-                self.lookup_values.get(lookup.placeholders().position(|it| it == wanted)?)?.clone()
-            }
-        };
-        let expected = lookup.verify.iter().map(|(path, expected)| {
-            Ok((path.clone(), expected.fill(value).map_err(Placeholder::lacks_a_value)?))
-        });
-        Ok(Question {
-            target: lookup.get.fill(value)?,
-            select: lookup.select.clone(),
-            expected: expected.collect::<Result<_, String>>()?,
-        })
+    /// What a background lookup needs. `None` if that is off, or would keep credentials in the clear.
+    pub fn lookup_to_keep(&self, is_encrypted: bool) -> Option<LookupInput> {
+        let Policy { recovery, caller, .. } = self.policy();
+        let mut kept = recovery.background.then(|| self.lookup.clone())?;
+        if caller.has_one_caller() {
+            kept.headers.remove(COOKIE);
+        }
+        let mut credentials =
+            caller.headers.iter().map(|it| it.0.clone()).chain([AUTHORIZATION, COOKIE]);
+        (is_encrypted || !credentials.any(|name| kept.headers.contains_key(name))).then_some(kept)
     }
 }
 
-/// A recovery lookup with its placeholders filled in.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Question {
-    pub target: PathAndQuery,
-    pub select: Option<FieldPath>,
-    /// Fields of what it finds, and the text that each must have.
-    pub expected: Vec<(FieldPath, Vec<u8>)>,
+fn noted(values: &Values<'_>, names: &[ValueName]) -> Note {
+    let text = |value: Vec<u8>| String::from_utf8_lossy(&value).chars().take(MAX_NOTED).collect();
+    names
+        .iter()
+        .filter_map(|name| values.get(name).map(|value| (name.to_string(), text(value))))
+        .collect()
 }

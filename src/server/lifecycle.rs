@@ -21,6 +21,7 @@ use crate::{
     admin::{self, Admin},
     base::{BoxError, tls},
     config::{Config, Listen, Sources},
+    holds::Sweeper,
     policy::Mode,
     proxy::{self, Peer, Proxy},
     store::Location,
@@ -108,6 +109,7 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
     let admin = listen(config.settings.admin.listen, "admin.listen")?;
     let store = config.location.to_string();
     let is_default_store = matches!(config.location, Location::Embedded { is_default: true, .. });
+    let warnings = config.warnings();
     let app = Arc::new(App::new(config)?);
 
     let scheme = if tls.is_some() { "https" } else { "http" };
@@ -120,6 +122,8 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
     info!("forwarding to {}", app.settings.origin);
     info!("the store is {store}");
     announce(&app, is_default_store);
+    warnings.iter().for_each(|warning| warn!("{warning}"));
+    let sweeper = tokio::spawn(Sweeper::new(app.admin.holds.clone()).run());
 
     let (header_timeout, write_timeout) = (server.header_timeout.0, server.body_timeout.0);
     let files = rlimit::Resource::NOFILE.get_soft()?.min(1 << 24) as usize;
@@ -135,6 +139,7 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
         _ = interrupt.recv() => {}
         () = reload::watch(app.clone(), proxy.clone(), sources, hangup) => {}
     }
+    sweeper.abort();
     stop(&app, &proxy, interrupt).await;
     // Last, because a backend may be saving checkpoints until its writes are over.
     _ = timeout(LAST_ANSWERS, admin.close()).await;

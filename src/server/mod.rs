@@ -82,7 +82,15 @@ impl App {
             is_on_loopback: settings.admin.listen.0.ip().is_loopback(),
             body_timeout: server.body_timeout.0,
             drain_timeout: server.drain_timeout.0,
-            holds: Holds::new(ledger.clone(), metrics.clone()),
+            holds: Holds::new(
+                ledger.clone(),
+                pool.clone(),
+                routes.clone(),
+                upstream.timeout.0,
+                metrics.clone(),
+            )
+            .into(),
+            namespace: realm.namespace,
             checkpoints: Checkpoints(ledger),
             upstream: pool,
             store: store.clone(),

@@ -20,7 +20,8 @@ use crate::{
         headers,
         sync::lock,
     },
-    record::{RecordStatus, Sealer},
+    ledger::address,
+    record::RecordStatus,
     upstream::{Purpose, Upstream, UpstreamError},
 };
 
@@ -151,6 +152,8 @@ fn receive(world: &World, Sent { job, id, call, failures }: Sent, request: &Head
         world.require(job.kind == Kind::Forward && has_store_failed, "sent without a lease", job);
         return received;
     }
+    let is_listed = world.state().data.index.contains_key(&address(id));
+    world.require(is_listed, "sent before it was in the index", job);
     match earlier {
         None | Some((_, true)) => {}
         Some((earlier, _)) if earlier.generation < generation && job.kind == Kind::Operated => {
@@ -328,7 +331,7 @@ impl World {
             let stored_size = |&id: &RecordId| {
                 let record = self.record(id)?;
                 let stored = record.answer().filter(|it| !it.recovered && it.status != RESOLVED)?;
-                Some(stored.open(&Sealer::new(&[]), id).unwrap().body?.len() as u64)
+                Some(stored.open(&self.sealer(), id).unwrap().body?.len() as u64)
             };
             let bytes: u64 = keys.iter().filter_map(stored_size).sum();
             self.require(keys.len() as u64 <= self.keys_per_day * days, "over the key quota", keys);

@@ -53,7 +53,7 @@ fn write(world: &World) -> (Vec<Primary>, Vec<Journal>) {
     for number in 0..WRITES {
         let (mut primary, id) = (history[number].clone(), RecordId([world.below(2) as u8; 16]));
         let over = *primary.get(&id).unwrap_or(&UNUSED);
-        let put = Put { value: vec![number as u8].into(), ttl: None };
+        let put = Put { value: vec![number as u8].into(), ttl: None, due: None };
         let (slot, put) = match over {
             Slot::Value(revision) if world.below(3) == 0 => {
                 (Slot::Empty { tombstone: Some(revision) }, None)

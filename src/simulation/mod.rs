@@ -55,6 +55,9 @@ fn simulate(seed: u64, is_told: bool) -> Arc<World> {
             clients.spawn(job.retry(world.clone()));
         }
         clients.spawn(operate(world.clone(), jobs.clone()));
+        clients.spawn(operator::erase(world.clone(), jobs[0]));
+        clients.spawn(operator::sweep_now_and_then(world.clone()));
+        clients.spawn(operator::sweep_now_and_then(world.clone()));
         clients.join_all().await;
 
         world.stop_faults();
@@ -68,6 +71,7 @@ fn simulate(seed: u64, is_told: bool) -> Arc<World> {
         for job in &jobs {
             job.check_settled(&world).await;
         }
+        operator::check_noticed(&world, &jobs).await;
         world.check_quotas();
         world.finish();
         world
@@ -101,7 +105,7 @@ fn the_promises_hold_under_faults() {
     });
     // A simulation that never gets anywhere breaks no promise either.
     let expected = "crash pause partition stall freed resolved expired unprotected cancelled reordered \
-        resumed resent omitted stored released replayed recovered \
+        swept resumed resent omitted stored released replayed recovered \
         key_reused in_progress duplicate_reference quota_exceeded outcome_unknown \
         upstream_timeout upstream_unreachable store_unavailable";
     let missing: Vec<_> = expected.split_whitespace().filter(|it| !seen.contains(it)).collect();

@@ -1,4 +1,5 @@
-//! An operator who releases and resolves records at any moment, whatever has become of them.
+//! An operator who releases, resolves and erases records at any moment, whatever has become of
+//! them, and the sweeps that replicas make by themselves.
 
 use std::sync::Arc;
 
@@ -7,9 +8,9 @@ use tokio::time::sleep;
 
 use super::{
     clients::{Job, Kind},
-    world::World,
+    world::{Replica, World},
 };
-use crate::record::Answer;
+use crate::{holds::Only, ledger::history::Author, record::Answer, store::Space};
 
 /// The status of an operator's answers, which no backend gives.
 pub const RESOLVED: StatusCode = StatusCode::OK;
@@ -21,9 +22,48 @@ pub async fn operate(world: Arc<World>, jobs: Vec<Job>) {
         let body = Some(world.below(1000).to_string().into());
         let answer = Answer { status: RESOLVED, headers: HeaderMap::new(), body };
         if world.below(2) == 0 {
-            replica.process.run(replica.holds.release(id)).await;
-        } else if let Some(Ok(())) = replica.process.run(replica.holds.resolve(id, &answer)).await {
+            replica
+                .process
+                .run(replica.holds.release(id, Only::NotRunning, Author::default()))
+                .await;
+        } else if let Some(Ok(())) =
+            replica.process.run(replica.holds.resolve(id, &answer, Author::default())).await
+        {
             world.note("resolved", job);
         }
+    }
+}
+
+pub async fn erase(world: Arc<World>, job: Job) {
+    sleep(world.up_to(20_000)).await;
+    let replica = world.replica();
+    replica.process.run(replica.holds.erase_record(job.record_id(&world))).await;
+}
+
+pub async fn sweep_now_and_then(world: Arc<World>) {
+    for _ in 0..if world.theme == 3 { 8 } else { 2 } {
+        sleep(world.up_to(8_000)).await;
+        sweep(&world, &world.replica()).await;
+    }
+}
+
+pub async fn sweep(world: &World, replica: &Replica) {
+    let count = || world.state().data.values.keys().filter(|at| at.0 == Space::Records).count();
+    replica.process.run(replica.sweeper.sweep()).await;
+    let before = count();
+    replica.process.run(replica.sweeper.run_lookups()).await;
+    if count() < before {
+        world.note("swept", ());
+    }
+}
+
+/// Once faults have stopped, one sweep finds every held write.
+pub async fn check_noticed(world: &Arc<World>, jobs: &[Job]) {
+    let replica = world.replica();
+    replica.sweeper.sweep().await.unwrap();
+    for job in jobs {
+        let id = job.record_id(world);
+        let is_held = world.record(id).is_some_and(|record| record.held_for().is_some());
+        world.require(is_held == replica.sweeper.knows(id), "a held write went unnoticed", job);
     }
 }

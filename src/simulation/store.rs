@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
     time::Duration,
 };
 
@@ -17,13 +18,14 @@ use crate::{
     },
     ledger::{Item, address},
     record::{Record, RecordStatus},
-    store::{Address, Entry, Page, Put, Store, StoreError},
+    store::{Address, Entry, Listed, Page, Place, Put, Query, Space, Store, StoreError},
 };
 
 #[derive(Default)]
 pub struct Data {
     /// Each with its expiry.
     pub values: BTreeMap<Address, (Bytes, Option<Duration>)>,
+    pub index: BTreeMap<Address, u64>,
     counters: BTreeMap<Address, BTreeMap<CallId, u64>>,
     /// Where a second copy of an operation that worked came, or will come, late.
     pub doubled: BTreeSet<Address>,
@@ -68,7 +70,11 @@ impl Data {
     }
 
     fn put(&mut self, at: Address, put: &Put, now: Duration) {
-        self.ended.insert(at, self.generation(at.1, now));
+        if at.0 == Space::Records {
+            self.ended.insert(at, self.generation(at.1, now));
+        }
+        // As in a Redis Cluster at its worst, a place is never given up with its value.
+        self.index.extend(put.due.map(|due| (at, due.at(now.as_millis() as i64) as u64)));
         self.values.insert(at, (put.value.clone(), put.ttl.map(|ttl| now + ttl)));
     }
 }
@@ -209,6 +215,36 @@ impl Store for Process {
         let remove =
             move |data: &mut Data, _| _ = data.counters.entry(at).or_default().remove(&claim);
         self.operate("refund", at, remove).await
+    }
+
+    async fn list(&self, Query { space, after, is_due_only }: Query) -> Result<Listed, StoreError> {
+        let list = move |data: &mut Data, now: Duration| {
+            let places = data
+                .index
+                .iter()
+                .filter(|(at, _)| at.0 == space)
+                .map(|(at, &due)| Place { due, id: at.1 });
+            let is_wanted = |it: &Place| {
+                Some(*it) > after && (!is_due_only || it.due <= now.as_millis() as u64)
+            };
+            let mut places: Vec<_> = places.filter(is_wanted).collect();
+            places.sort();
+            Listed { places, gap: None }
+        };
+        self.operate("list", Address(space, RecordId([0; 16])), list).await
+    }
+
+    async fn unlist(
+        &self,
+        space: Space,
+        id: Option<RecordId>,
+        due: RangeInclusive<u64>,
+    ) -> Result<(), StoreError> {
+        let at = Address(space, id.unwrap());
+        let unlist = move |data: &mut Data, _| {
+            data.index.retain(|it, place| *it != at || !due.contains(place))
+        };
+        self.operate("unlist", at, unlist).await
     }
 
     async fn scan(&self, _: Option<String>) -> Result<Page, StoreError> {

@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use arc_swap::ArcSwap;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -24,9 +25,10 @@ use crate::{
     },
     config::{Config, Sources},
     guard::Guard,
-    holds::{Checkpoints, Holds},
+    holds::{Checkpoints, Holds, Sweeper},
     ledger::{Environment, Ledger},
     record::{DAY, Record, Sealer},
+    request::Routes,
     telemetry::Metrics,
 };
 
@@ -40,6 +42,7 @@ store.lease = "2s"
 
 [defaults]
 key.required = true
+note = ["key"]
 recovery.resend_after = "10s"
 
 [[route]]
@@ -50,11 +53,13 @@ wait = "2s"
 match = "POST /Lookup"
 unique = { name = "orders", field = "reference", id = "id" }
 recovery.on_unknown = "resend_if_absent"
+recovery.background = true
 recovery.lookup = { get = "/reference?{body.reference}", select = "0", status = 201 }
 
 [[route]]
 match = "POST /Checkpoint"
 recovery.checkpoints = true
+recovery.background = true
 recovery.lookup = { get = "/payment?{checkpoint.payment}", select = "0", status = 201 }
 
 [[route]]
@@ -91,8 +96,15 @@ static CONFIGS: LazyLock<BTreeMap<u64, Config>> = LazyLock::new(|| {
     (2..=4).map(with_quota).collect()
 });
 
+/// For the sweepers, which need no quotas but to know that there are some.
+static ROUTES: LazyLock<Arc<ArcSwap<Routes>>> = LazyLock::new(|| {
+    let text = CONFIG.replace("[defaults]", "[defaults]\nquota.keys_per_day = 1");
+    Arc::new(ArcSwap::from_pointee(Config::parse(&text, &Sources::default()).unwrap().routes))
+});
+
 pub struct World {
     pub config: &'static Config,
+    routes: Arc<ArcSwap<Routes>>,
     pub keys_per_day: u64,
     /// Picks the routes that its jobs use.
     pub theme: u64,
@@ -121,7 +133,8 @@ pub struct State {
 
 pub struct Replica {
     pub guard: Guard<Process, Process>,
-    pub holds: Holds<Process>,
+    pub holds: Holds<Process, Process>,
+    pub sweeper: Sweeper<Process, Process>,
     pub checkpoints: Checkpoints<Process>,
     pub process: Process,
 }
@@ -158,6 +171,7 @@ impl World {
     ) -> Arc<Self> {
         Arc::new(Self {
             config: &CONFIGS[&keys_per_day],
+            routes: ROUTES.clone(),
             keys_per_day,
             seed,
             theme: seed / 60 % 4,
@@ -181,6 +195,12 @@ impl World {
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
+    }
+
+    /// Only with a key are credentials kept, and writes looked up in the background.
+    pub fn sealer(&self) -> Sealer {
+        let key = (self.theme == 3).then(|| format!("{}=", "A".repeat(43)).parse().unwrap());
+        Sealer::new(key.as_slice())
     }
 
     pub fn date(&self) -> Duration {
@@ -272,10 +292,19 @@ impl World {
             };
             let ledger = |is_operator| {
                 let process = Process { is_operator, ..process.clone() };
-                Arc::new(Ledger::new(process.clone(), Box::new(process), Sealer::new(&[])))
+                Arc::new(Ledger::new(process.clone(), Box::new(process), self.sealer()))
             };
             let spool = Spool::new(Path::new(""), 0, Memory::new(16 << 20));
             let options = self.config.settings.guard();
+            let holds = |is_operator| {
+                Holds::new(
+                    ledger(is_operator),
+                    process.clone(),
+                    self.routes.clone(),
+                    options.timeout,
+                    METRICS.clone(),
+                )
+            };
             replicas.push(Arc::new(Replica {
                 guard: Guard::new(
                     ledger(false),
@@ -284,7 +313,8 @@ impl World {
                     options,
                     METRICS.clone(),
                 ),
-                holds: Holds::new(ledger(true), METRICS.clone()),
+                holds: holds(true),
+                sweeper: Sweeper::new(holds(false).into()),
                 checkpoints: Checkpoints(ledger(false)),
                 process,
             }));

@@ -1,14 +1,14 @@
 //! The configured store, with each operation measured and each large value within the budget.
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
 use self::memory::{Memory, Reservation};
 use super::{
-    Address, CallId, Engine, Entry, Health, Location, Options, Page, Put, Revision, Store,
-    StoreError, postgres::Postgres, redis::Redis, sqlite::Sqlite,
+    Address, CallId, Engine, Entry, Health, Listed, Location, Options, Page, Put, Query, RecordId,
+    Revision, Space, Store, StoreError, postgres::Postgres, redis::Redis, sqlite::Sqlite,
 };
 use crate::{base::memory, telemetry::Metrics};
 
@@ -151,6 +151,23 @@ impl Store for Backend {
 
     async fn scan(&self, cursor: Option<String>) -> Result<Page, StoreError> {
         measured!(self.scan(cursor))
+    }
+
+    async fn list(&self, query: Query) -> Result<Listed, StoreError> {
+        measured!(self.list(query))
+    }
+
+    async fn unlist(
+        &self,
+        space: Space,
+        id: Option<RecordId>,
+        due: RangeInclusive<u64>,
+    ) -> Result<(), StoreError> {
+        measured!(self.unlist(space, id, due))
+    }
+
+    fn has_index(&self) -> bool {
+        !matches!(&*self.kind, Kind::Redis(store) if store.is_index_denied())
     }
 
     fn last_failure(&self, at: Address) -> Option<Instant> {

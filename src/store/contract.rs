@@ -90,6 +90,33 @@ on_each_store! {
         assert_eq!(racers.join_all().await.iter().filter(|&&won| won).count(), 20 * 7);
     }
 
+    async fn the_index_lists_what_is_due_in_order_and_in_pages(place) {
+        let (store, other) = (place.open("a"), place.open("b"));
+        let due = |due| Put { due: Some(due), ..put("value", Some(HOUR)) };
+        let list = async |after, is_due_only| store.list(Query { space: Space::Records, after, is_due_only }).await.unwrap();
+        let ids = |listed: Listed| listed.places.iter().map(|it| u128::from_be_bytes(it.id.0)).collect::<Vec<_>>();
+        other.insert(at(9), due(Due::In(-5))).await.unwrap();
+        store.insert(Address(Space::Events, at(9).1), due(Due::At(1))).await.unwrap();
+        for (number, millis) in [(1, 600_000), (2, -1_000), (3, -600_000)] {
+            store.insert(at(number), due(Due::In(millis))).await.unwrap();
+        }
+        store.insert(at(4), put("value", None)).await.unwrap();
+        store.insert(at(4), due(Due::In(-1))).await.unwrap();
+        assert_eq!([ids(list(None, true).await), ids(list(None, false).await)], [&[3, 2][..], &[3, 2, 1]]);
+
+        let revision = revision_of(b"value");
+        store.swap(at(2), revision, Some(put("done", None))).await.unwrap();
+        store.swap(at(3), revision, None).await.unwrap();
+        store.swap(at(4), revision, Some(due(Due::In(-1)))).await.unwrap();
+        store.unlist(Space::Records, Some(at(1).1), 0..=5).await.unwrap();
+        assert_eq!(ids(list(None, false).await), [4, 1]);
+
+        let inserts = (0..=INDEX_PAGE as u128).map(|number| store.insert(at(10 + number), due(Due::At(7))));
+        futures_util::future::try_join_all(inserts).await.unwrap();
+        let next = list(None, true).await.next();
+        assert_eq!(ids(list(next, true).await), [10 + INDEX_PAGE as u128, 4]);
+    }
+
     async fn a_swap_needs_the_revision(place) {
         let (store, revision) = (place.open("a"), revision_of(b"revision1"));
         assert!(!store.swap(at(1), revision, Some(put("new", None))).await.unwrap());
@@ -106,7 +133,7 @@ on_each_store! {
     async fn any_bytes_come_back_whole(place) {
         let store = place.open("a");
         let value: Bytes = (0..=255).cycle().take(1 << 20).collect();
-        store.insert(at(1), Put { value: value.clone(), ttl: None }).await.unwrap();
+        store.insert(at(1), Put { value: value.clone(), ttl: None, due: None }).await.unwrap();
         assert!(store.read(at(1)).await.unwrap().unwrap().value == value);
         assert!(store.insert(at(1), put("other", None)).await.unwrap() == Some(value));
     }
@@ -297,7 +324,7 @@ fn at(number: u128) -> Address {
 }
 
 fn put(value: &str, ttl: Option<Duration>) -> Put {
-    Put { value: value.to_owned().into(), ttl }
+    Put { value: value.to_owned().into(), ttl, due: None }
 }
 
 async fn until(mut condition: impl AsyncFnMut() -> bool) {

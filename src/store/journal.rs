@@ -11,7 +11,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Put, RecordId, Revision};
+use super::{Due, Put, RecordId, Revision};
 use crate::base::{memory, revision::revision_of};
 
 /// Longer than any automatic failover takes.
@@ -144,8 +144,12 @@ impl Repair {
 
     /// With the time to live that it has left.
     pub fn put(&self) -> Option<Put> {
-        let Put { value, ttl } = self.last.put.clone()?;
-        Some(Put { value, ttl: ttl.map(|ttl| ttl.saturating_sub(self.last.at.elapsed())) })
+        let (Put { value, ttl, due }, age) = (self.last.put.clone()?, self.last.at.elapsed());
+        let due = due.map(|due| match due {
+            Due::In(millis) => Due::In(millis - age.as_millis() as i64),
+            at => at,
+        });
+        Some(Put { value, ttl: ttl.map(|ttl| ttl.saturating_sub(age)), due })
     }
 
     pub fn step(&self, found: Slot) -> Step {

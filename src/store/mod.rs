@@ -9,7 +9,7 @@ pub mod postgres;
 pub mod redis;
 mod sqlite;
 
-use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt, ops::RangeInclusive, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::Instant;
@@ -28,6 +28,7 @@ use crate::base::{
 pub const HEAD_SIZE: usize = 2048;
 /// About how many entries one step of a scan looks at.
 const SCAN_STEP: usize = 200;
+pub const INDEX_PAGE: usize = 500;
 /// A quota counter outlasts its UTC day by more than a day.
 const COUNTER_TTL: Duration = Duration::from_secs(49 * 3600);
 
@@ -54,6 +55,23 @@ pub trait Store: Send + Sync + 'static {
     /// One step through [`Space::Records`]. An entry that exists throughout comes at least once.
     fn scan(&self, cursor: Option<String>) -> impl StoreFuture<Page>;
 
+    /// The next [`INDEX_PAGE`] places in a space's index. A value is listed from the moment that it
+    /// is stored with a [`Due`]. Places may remain of values that have none any more.
+    fn list(&self, query: Query) -> impl StoreFuture<Listed>;
+
+    /// Removes what remains in the index within `due`, of one value or of all.
+    fn unlist(
+        &self,
+        space: Space,
+        id: Option<RecordId>,
+        due: RangeInclusive<u64>,
+    ) -> impl StoreFuture<()>;
+
+    /// `false` once the store has refused to keep an index.
+    fn has_index(&self) -> bool {
+        true
+    }
+
     /// When this process last found the part of the store that holds `at` failing.
     fn last_failure(&self, _at: Address) -> Option<Instant> {
         None
@@ -70,6 +88,13 @@ trait Engine {
     -> impl StoreFuture<bool>;
     fn refund(&self, at: Address, claim: CallId) -> impl StoreFuture<()>;
     fn scan(&self, cursor: Option<String>) -> impl StoreFuture<Page>;
+    fn list(&self, query: Query) -> impl StoreFuture<Listed>;
+    fn unlist(
+        &self,
+        space: Space,
+        id: Option<RecordId>,
+        due: RangeInclusive<u64>,
+    ) -> impl StoreFuture<()>;
 }
 
 pub trait StoreFuture<T>: Future<Output = Result<T, StoreError>> + Send {}
@@ -86,6 +111,12 @@ pub enum Space {
     Records = b'r',
     Observed = b'o',
     Counters = b'q',
+    /// The history, one event to a value.
+    Events = b'e',
+    /// Which events each record has.
+    Trails = b'h',
+    /// What replicas agree on among themselves.
+    Chores = b'c',
 }
 
 #[derive(Clone, Debug)]
@@ -93,6 +124,74 @@ pub struct Put {
     pub value: Bytes,
     /// `None` keeps it for ever.
     pub ttl: Option<Duration>,
+    /// `None` leaves it out of the index.
+    pub due: Option<Due>,
+}
+
+/// Where a value stands in its space's index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Due {
+    /// In this many milliseconds, by the store's clock.
+    In(i64),
+    At(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub due: u64,
+    pub id: RecordId,
+}
+
+#[derive(Clone, Copy)]
+pub struct Query {
+    pub space: Space,
+    pub after: Option<Place>,
+    /// Whether to stop at the store's present time.
+    pub is_due_only: bool,
+}
+
+pub struct Listed {
+    pub places: Vec<Place>,
+    /// Why some are missing, if a shard did not answer.
+    pub gap: Option<StoreError>,
+}
+
+impl Due {
+    pub fn at(self, now_millis: i64) -> i64 {
+        match self {
+            Self::In(millis) => (now_millis + millis).max(0),
+            Self::At(due) => due as i64,
+        }
+    }
+}
+
+impl Place {
+    const FIRST: Self = Self { due: 0, id: RecordId([0; 16]) };
+}
+
+/// As a cursor. No scan's cursor has a dot.
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.due, self.id)
+    }
+}
+
+impl FromStr for Place {
+    type Err = StoreError;
+
+    fn from_str(text: &str) -> Result<Self, StoreError> {
+        let place = |(due, id): (&str, &str)| {
+            Some(Self { due: due.parse::<i64>().ok()?.try_into().ok()?, id: id.parse().ok()? })
+        };
+        text.split_once('.').and_then(place).ok_or(StoreError::BadCursor)
+    }
+}
+
+impl Listed {
+    /// Where the next page starts.
+    pub fn next(&self) -> Option<Place> {
+        self.places.get(INDEX_PAGE - 1).copied()
+    }
 }
 
 #[derive(Clone, Debug)]

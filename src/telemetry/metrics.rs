@@ -1,13 +1,14 @@
 //! Prometheus metrics. Every label's values come from the code or from the configuration.
 
 use std::{
+    collections::BTreeMap,
     fmt,
     sync::{Mutex, OnceLock, atomic::Ordering::Relaxed},
 };
 
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
-    TextEncoder, core::Collector,
+    Gauge, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry, TextEncoder, core::Collector,
 };
 use tracing::warn;
 
@@ -38,6 +39,10 @@ pub struct Metrics {
     pub in_flight: IntGauge,
     pub unknown: IntCounter,
     pub held: IntCounter,
+    pub records_held: IntGaugeVec,
+    pub oldest_held: IntGauge,
+    pub next_expiry: Gauge,
+    pub holds_expired: IntCounter,
     recoveries: IntCounterVec,
     pub unstored: IntGauge,
     pub unprotected: IntCounter,
@@ -90,6 +95,10 @@ impl Metrics {
             in_flight: gauge("idemproxy_writes_in_flight", "Guarded writes that are not settled yet.")?,
             unknown: counter("idemproxy_records_unknown_total", "Records that became unknown.")?,
             held: counter("idemproxy_writes_held_total", "Calls that were refused because a record is unknown.")?,
+            records_held: add(&registry, IntGaugeVec::new(Opts::new("idemproxy_records_held", "Held writes in the whole store. Every replica reports the same."), &["route"]))?,
+            oldest_held: gauge("idemproxy_oldest_held_seconds", "How long the oldest of them has been held.")?,
+            next_expiry: add(&registry, Gauge::new("idemproxy_next_hold_expiry_seconds", "How long until the first of them expires; +Inf if none is held."))?,
+            holds_expired: counter("idemproxy_holds_expired_total", "Held writes that expired unsettled, so that their keys can run again.")?,
             recoveries: counters("idemproxy_recoveries_total", &["by"], "Unknown records that were looked up, resent or resolved.")?,
             unstored: gauge("idemproxy_answers_unstored", "Answers that the store has not taken yet.")?,
             unprotected: counter("idemproxy_unprotected_writes_total", "Writes that were forwarded although the store failed.")?,
@@ -98,9 +107,11 @@ impl Metrics {
             registry,
         };
         metrics.reload_success.set(1);
+        metrics.next_expiry.set(f64::INFINITY);
+        metrics.records_held.get_metric_with_label_values(&["default"])?;
         // A series that starts at one shows no increase, so these start at zero.
         metrics.requests.get_metric_with_label_values(&["default", "passed"])?;
-        for by in ["lookup", "resend", "operator"] {
+        for by in ["lookup", "resend", "operator", "background"] {
             metrics.recoveries.get_metric_with_label_values(&[by])?;
         }
         for gap in Gap::ALL {
@@ -131,6 +142,23 @@ impl Metrics {
 
     pub fn recovered(&self, by: &'static str) {
         self.recoveries.with_label_values(&[by]).inc();
+    }
+
+    /// For each route, the counts of a metric by its other label.
+    pub fn by_route(&self, name: &str) -> BTreeMap<String, BTreeMap<String, u64>> {
+        let mut counts = BTreeMap::<_, BTreeMap<_, _>>::new();
+        let families = self.registry.gather();
+        for metric in families.iter().filter(|it| it.name() == name).flat_map(|it| it.get_metric())
+        {
+            let label = |is_route| {
+                let label = metric.get_label().iter().find(|it| (it.name() == "route") == is_route);
+                label.map_or("", |label| label.value()).to_owned()
+            };
+            let count = metric.get_counter().get_value() + metric.get_gauge().get_value();
+            *counts.entry(label(true)).or_default().entry(label(false)).or_default() +=
+                count as u64;
+        }
+        counts
     }
 
     pub fn render(&self) -> prometheus::Result<String> {

@@ -136,8 +136,15 @@ fn scheme_2_digests_and_edition_2_addresses_are_pinned() {
         let policy = &matched.route.policy;
         let key = Key::from_headers(&head.headers, &policy.key).unwrap();
         let caller = Caller::by_credentials(&policy.caller, &head.headers);
-        let write =
-            Write::new("shop", &matched, CallId([0; 16]), &head, &body, caller, key.as_ref());
+        let write = Write::new(
+            &Realm { namespace: "shop".into(), key: DigestKey::default() },
+            &matched,
+            CallId([0; 16]),
+            &head,
+            &body,
+            caller,
+            key.as_ref(),
+        );
         let Write { id, fingerprint, audience, .. } = write.unwrap();
         let rest = [fingerprint.raw, fingerprint.signature, audience.digest];
         let rest = rest.into_iter().flatten().map(|it| hex::encode(it.0));

@@ -7,7 +7,7 @@ use tokio_postgres::{Client, Error, Row, types::Type};
 
 use crate::{
     base::digest::RecordId,
-    store::{Entry, Put, millis},
+    store::{Due, Entry, Put, millis},
 };
 
 /// Leaves room to add the time of day.
@@ -22,11 +22,12 @@ pub enum Kind {
     Charge,
     Refund,
     Scan,
+    List,
 }
 
 impl Kind {
     pub fn writes(self) -> bool {
-        !matches!(self, Self::Read | Self::Scan)
+        !matches!(self, Self::Read | Self::Scan | Self::List)
     }
 
     fn name(self) -> &'static str {
@@ -38,6 +39,7 @@ impl Kind {
             Self::Charge => "charge",
             Self::Refund => "refund",
             Self::Scan => "scan",
+            Self::List => "list",
         }
     }
 }
@@ -53,15 +55,33 @@ pub struct Operation {
     pub amount: u64,
     /// A counter's limit, or how many bytes of a value to return.
     pub bound: u64,
+    /// A value's place in the index, or where a listing starts.
+    pub due: Option<i64>,
 }
 
 impl Operation {
     pub fn new(kind: Kind, key: Vec<u8>) -> Self {
-        Self { kind, key, token: Vec::new(), content: Bytes::new(), ttl: None, amount: 0, bound: 0 }
+        Self {
+            kind,
+            key,
+            token: Vec::new(),
+            content: Bytes::new(),
+            ttl: None,
+            amount: 0,
+            bound: 0,
+            due: None,
+        }
     }
 
     pub fn with(self, put: Put) -> Self {
-        Self { content: put.value, ttl: put.ttl, ..self }
+        let (due, amount) = (
+            put.due.map(|due| match due {
+                Due::In(millis) => millis,
+                Due::At(at) => at as i64,
+            }),
+            matches!(put.due, Some(Due::At(_))).into(),
+        );
+        Self { content: put.value, ttl: put.ttl, due, amount, ..self }
     }
 
     /// About the most bytes that it can send or bring back.
@@ -97,7 +117,7 @@ pub async fn run(
     let ttls = column(operations, |it| it.ttl.map(|ttl| millis(ttl.min(LONGEST_TTL))));
     let rows = client
         .query_typed(
-            "SELECT * FROM idemproxy_run($1, $2, $3, $4, $5, $6, $7, $8)",
+            "SELECT * FROM idemproxy_run($1, $2, $3, $4, $5, $6, $7, $8, $9)",
             &[
                 (&lock_wait, Type::TEXT),
                 (&column(operations, |it| it.kind.name()), Type::TEXT_ARRAY),
@@ -107,6 +127,7 @@ pub async fn run(
                 (&ttls, Type::INT8_ARRAY),
                 (&column(operations, |it| signed(it.amount)), Type::INT8_ARRAY),
                 (&column(operations, |it| signed(it.bound)), Type::INT8_ARRAY),
+                (&column(operations, |it| it.due), Type::INT8_ARRAY),
             ],
         )
         .await?;

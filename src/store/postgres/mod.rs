@@ -8,7 +8,7 @@ mod server;
 mod target;
 mod transport;
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::{task::JoinSet, time::Instant};
@@ -20,8 +20,8 @@ use self::{
     server::Server,
 };
 use super::{
-    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space,
-    StoreError,
+    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, INDEX_PAGE, Listed, Options, Page,
+    Place, Put, Query, SCAN_STEP, Space, StoreError,
 };
 use crate::base::{
     digest::{CallId, RecordId},
@@ -175,5 +175,34 @@ impl Engine for Postgres {
         let entries = found.into_iter().take(SCAN_STEP).map(|found| (found.id, found.entry));
         let live = entries.filter(|(_, entry)| entry.ttl_remaining != Some(Duration::ZERO));
         Ok(Page { entries: live.collect(), next })
+    }
+
+    async fn list(&self, Query { space, after, is_due_only }: Query) -> Result<Listed, StoreError> {
+        let after = after.unwrap_or(Place::FIRST);
+        let list = Operation {
+            amount: INDEX_PAGE as u64,
+            bound: is_due_only.into(),
+            due: Some(after.due as i64),
+            ..self.operation(Kind::List, Address(space, after.id))
+        };
+        // The place comes back in the column for the time to live.
+        let place = |Found { id, entry }| Place {
+            due: entry.ttl_remaining.unwrap_or_default().as_millis() as u64,
+            id,
+        };
+        Ok(Listed {
+            places: self.run(list, self.deadline()).await?.into_iter().map(place).collect(),
+            gap: None,
+        })
+    }
+
+    /// A place goes with its row, so none ever remains.
+    async fn unlist(
+        &self,
+        _: Space,
+        _: Option<RecordId>,
+        _: RangeInclusive<u64>,
+    ) -> Result<(), StoreError> {
+        Ok(())
     }
 }

@@ -6,11 +6,11 @@ SELECT pg_advisory_xact_lock(1768190072);
 CREATE TABLE IF NOT EXISTS idemproxy_schema (version integer PRIMARY KEY);
 INSERT INTO idemproxy_schema SELECT 1 WHERE NOT EXISTS (SELECT FROM idemproxy_schema);
 
--- `expires` is in milliseconds since the epoch.
+-- `expires` is in milliseconds since the epoch. `due` is the place in the index, if there is one.
 CREATE TABLE IF NOT EXISTS idemproxy_entries (
     key bytea PRIMARY KEY,
     expires bigint,
-    is_open boolean NOT NULL DEFAULT false,
+    due bigint,
     value bytea NOT NULL
 );
 
@@ -30,6 +30,8 @@ DECLARE
 BEGIN
     IF 'idemproxy_entries_by_expiry' <> ALL (made) THEN
         CREATE INDEX idemproxy_entries_by_expiry ON idemproxy_entries (expires);
+        CREATE INDEX idemproxy_entries_by_due
+        ON idemproxy_entries (substr(key, 1, length(key) - 16), due, key) WHERE due IS NOT NULL;
         -- Uncompressed, the head of a large value can be read without the rest.
         ALTER TABLE idemproxy_entries ALTER value SET STORAGE EXTERNAL;
     END IF;
@@ -45,7 +47,7 @@ END $$;
 -- and keeps its plans behind a pooler. Callers sort by key, so that batches cannot deadlock.
 CREATE OR REPLACE FUNCTION idemproxy_run(
     lock_wait text, kinds text[], keys bytea[], tokens bytea[], contents bytea[],
-    ttls bigint[], amounts bigint[], bounds bigint[]
+    ttls bigint[], amounts bigint[], bounds bigint[], dues bigint[]
 ) RETURNS TABLE (place bigint, address bytea, head bytea, remaining bigint, clock bigint)
 LANGUAGE plpgsql
 -- A plan that is made while the tables are small must still suit them when they are large.
@@ -57,17 +59,20 @@ DECLARE
     op record;
     total bigint;
     held bigint;
+    new_due bigint;
 BEGIN
     PERFORM set_config('lock_timeout', lock_wait, true);
     FOR op IN
-        SELECT * FROM unnest(kinds, keys, tokens, contents, ttls, amounts, bounds)
-        WITH ORDINALITY AS batch (kind, key, token, content, ttl, amount, bound, place)
+        SELECT * FROM unnest(kinds, keys, tokens, contents, ttls, amounts, bounds, dues)
+        WITH ORDINALITY AS batch (kind, key, token, content, ttl, amount, bound, due, place)
     LOOP
         place := op.place;
         address := op.key;
         head := '';
         remaining := NULL;
         clock := floor(date_part('epoch', clock_timestamp()) * 1000);
+        -- A write with an amount has a place of its own choosing. Others count from now.
+        new_due := CASE op.amount WHEN 0 THEN clock + op.due ELSE op.due END;
 
         CASE op.kind
         WHEN 'insert', 'read' THEN
@@ -78,17 +83,17 @@ BEGIN
                 IF FOUND THEN RETURN NEXT; END IF;
                 EXIT WHEN FOUND OR op.kind = 'read';
 
-                INSERT INTO idemproxy_entries AS entry (key, expires, value)
-                VALUES (op.key, clock + op.ttl, op.content)
+                INSERT INTO idemproxy_entries AS entry (key, expires, due, value)
+                VALUES (op.key, clock + op.ttl, new_due, op.content)
                 ON CONFLICT (key) DO UPDATE
-                SET expires = excluded.expires, is_open = excluded.is_open, value = excluded.value
+                SET expires = excluded.expires, due = excluded.due, value = excluded.value
                 WHERE entry.expires <= clock;
                 -- Otherwise another insert has won, and its row is now locked for the next read.
                 EXIT WHEN FOUND;
             END LOOP;
 
         WHEN 'swap' THEN
-            UPDATE idemproxy_entries SET expires = clock + op.ttl, value = op.content
+            UPDATE idemproxy_entries SET expires = clock + op.ttl, due = new_due, value = op.content
             WHERE key = op.key AND coalesce(expires > clock, true)
                 AND substr(substr(value, 1, 9) || '\x000000000000000000'::bytea, 1, 9) = op.token;
             IF NOT FOUND THEN RETURN NEXT; END IF;
@@ -129,6 +134,14 @@ BEGIN
             SELECT place, key, substr(value, 1, op.bound::integer), expires - clock, clock
             FROM idemproxy_entries WHERE key BETWEEN op.key AND op.token
             ORDER BY key LIMIT op.amount;
+
+        WHEN 'list' THEN
+            RETURN QUERY
+            SELECT place, key, head, due, clock FROM idemproxy_entries
+            WHERE substr(key, 1, length(key) - 16) = substr(op.key, 1, length(op.key) - 16)
+                AND due IS NOT NULL AND (due, key) > (op.due, op.key)
+                AND due <= CASE op.bound WHEN 1 THEN clock ELSE 9223372036854775807 END
+            ORDER BY due, key LIMIT op.amount;
         END CASE;
     END LOOP;
 END $$;

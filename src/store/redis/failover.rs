@@ -19,7 +19,6 @@ use super::{
     node::Node,
     reply::parse,
     scripts::{Form, MARK, PEEK, RESTORE},
-    write_change,
 };
 use crate::{
     base::{revision::revision_of, sync::lock},
@@ -167,7 +166,7 @@ impl Topology {
             let deadline = Instant::now() + self.timeout;
             let call = |script: &Script, repair: &Repair| {
                 let key = self.keys.of(Address(Space::Records, repair.id()));
-                script.call(Form::Source, &[&key, &self.keys.tombstone(&key)])
+                script.call(Form::Source, &key)
             };
             let send = |command: Cmd| node.main.send(command, Terms::default(), deadline);
             let peeks: Vec<_> = some.iter().map(|repair| send(call(&PEEK, repair))).collect();
@@ -179,7 +178,14 @@ impl Topology {
                     Some((Step::Done, _)) => {}
                     Some((Step::Write, found)) => {
                         let mut command = call(&RESTORE, &repair);
-                        write_change(command.arg(found), repair.replaced(), repair.put().as_ref());
+                        let at = Address(Space::Records, repair.id());
+                        self.write_change(
+                            command.arg(found),
+                            at,
+                            &self.keys.of(at),
+                            repair.replaced(),
+                            repair.put().as_ref(),
+                        );
                         writes.push((repair, send(command)));
                     }
                     Some((Step::Wait, _)) | None => repairs.push(repair),
@@ -187,7 +193,7 @@ impl Topology {
             }
             for (repair, write) in writes {
                 match write.await? {
-                    Value::Int(1) => written += 1,
+                    Value::Int(1..) => written += 1,
                     _ => repairs.push(repair),
                 }
             }
@@ -204,7 +210,7 @@ impl Topology {
         is_new: bool,
     ) -> Result<Option<Marker>, StoreError> {
         let Some(tag) = self.tag_of(node) else { return Ok(None) };
-        let mut command = MARK.call(Form::Source, &[self.keys.marker(tag).as_bytes()]);
+        let mut command = MARK.call(Form::Source, self.keys.marker(tag).as_bytes());
         command.arg((rand::random::<u64>(), info.server(), u8::from(is_new), millis(MARKER_TTL)));
         let (birth, age, refusal): (Option<String>, u64, _) =
             match parse(node.exchange(link, &command).await?) {

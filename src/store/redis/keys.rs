@@ -2,17 +2,18 @@
 
 use std::sync::LazyLock;
 
-use crate::store::Address;
+use crate::store::{Address, Space};
 
 const SLOTS: u16 = 16_384;
 pub const LAST_SLOT: u16 = SLOTS - 1;
 const RANGES: u16 = 64;
+pub const SLOTS_PER_TAG: u16 = SLOTS / RANGES;
 
 /// A hash tag in each range of slots, for the keys that each shard has one of.
 pub static TAGS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let tag_in = |range| {
         let mut tags = (0_u32..).map(|number| number.to_string());
-        tags.find(|tag| slot(tag.as_bytes()) / (SLOTS / RANGES) == range)
+        tags.find(|tag| slot(tag.as_bytes()) / SLOTS_PER_TAG == range)
     };
     (0..RANGES).filter_map(tag_in).collect()
 });
@@ -30,9 +31,8 @@ impl Keys {
         [self.namespace.as_bytes(), &[b':', space as u8, b':'], &digits].concat()
     }
 
-    /// In the same slot as `key`.
-    pub fn tombstone(&self, key: &[u8]) -> Vec<u8> {
-        [self.namespace.as_bytes(), b":t:{", key, b"}"].concat()
+    pub fn index(&self, space: Space, tag: &str) -> Vec<u8> {
+        [self.namespace.as_bytes(), b":i:", &[space as u8], b":{", tag.as_bytes(), b"}"].concat()
     }
 
     pub fn marker(&self, tag: &str) -> String {

@@ -2,6 +2,7 @@
 
 mod failover;
 mod gate;
+mod index;
 mod info;
 mod keys;
 mod link;
@@ -13,7 +14,11 @@ mod target;
 mod topology;
 mod watch;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use redis::{Cmd, FromRedisValue, RedisWrite, Value};
@@ -31,9 +36,9 @@ use self::{
     topology::Topology,
 };
 use super::{
-    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space,
-    StoreError,
-    journal::{self, Slot, TOMBSTONE_TTL},
+    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Listed, Options, Page, Put, Query,
+    SCAN_STEP, Space, StoreError,
+    journal::{self, Slot},
     millis,
 };
 use crate::base::{
@@ -41,6 +46,10 @@ use crate::base::{
     revision::{Revision, revision_of},
     sync::lock,
 };
+
+/// What a script that has written says of the index.
+const LISTED: i64 = 1;
+const NOT_LISTED: i64 = 2;
 
 pub struct Redis {
     topology: Arc<Topology>,
@@ -63,6 +72,10 @@ impl Redis {
         }
     }
 
+    pub fn is_index_denied(&self) -> bool {
+        self.topology.is_index_denied.load(Relaxed)
+    }
+
     pub fn waits_for_replicas(&self) -> bool {
         self.topology.wait_replicas > 0
     }
@@ -80,7 +93,7 @@ impl Redis {
 
     /// What a node that is being repaired has is enough for a replay. Only "absent" must wait.
     async fn read_while_paused(&self, node: &Node, key: &[u8], limit: usize) -> Option<Bytes> {
-        let read = node.ask::<Option<_>>(READ.call(Form::Source, &[key]).arg(limit - 1)).await;
+        let read = node.ask::<Option<_>>(READ.call(Form::Source, key).arg(limit - 1)).await;
         read.ok().flatten().map(|found| entry(found).value)
     }
 
@@ -93,7 +106,7 @@ impl Redis {
     ) -> Result<T, StoreError> {
         let key = self.topology.keys.of(at);
         let command = |form| {
-            let mut command = script.call(form, &[&key]);
+            let mut command = script.call(form, &key);
             arguments(&mut command);
             command
         };
@@ -115,12 +128,21 @@ impl Engine for Redis {
         {
             return Ok(Some(found));
         }
-        let tombstone = self.topology.keys.tombstone(&key);
-        let command =
-            |form| write_put(INSERT.call(form, &[&key, &tombstone]).arg(limit - 1), &put).take();
+
+        let command = |form| {
+            let mut command = INSERT.call(form, &key);
+            self.topology.write_change(
+                command.arg(limit - 1),
+                at,
+                &key,
+                Revision::default(),
+                Some(&put),
+            );
+            command
+        };
         let confirmed = |reply: &Value| {
             let tombstone = match reply {
-                Value::Array(items) if let [Value::BulkString(it)] = &items[..] => {
+                Value::Array(items) if let [_, Value::BulkString(it)] = &items[..] => {
                     Some(revision_of(it))
                 }
                 Value::Array(_) => None,
@@ -130,10 +152,19 @@ impl Engine for Redis {
             };
             self.note(at, &key, Slot::Empty { tombstone }, Some(put.clone()));
         };
-        match self.topology.request(Lane::Main, &key, command, confirmed).await? {
-            Value::Array(_) => Ok(None),
-            found => Ok(Some(parse::<Vec<u8>>(found)?.into())),
+        let (found, needs_listing) =
+            match self.topology.request(Lane::Main, &key, command, confirmed).await? {
+                Value::Array(items) => (None, items.first() == Some(&Value::Int(NOT_LISTED))),
+                found => {
+                    let found = Bytes::from(parse::<Vec<u8>>(found)?);
+                    let is_own = revision_of(&found) == revision_of(&put.value);
+                    (Some(found), is_own && put.due.is_some())
+                }
+            };
+        if needs_listing {
+            Box::pin(self.topology.enlist(at, &key, put.due)).await?;
         }
+        Ok(found)
     }
 
     async fn read(&self, at: Address, limit: usize) -> Result<Option<Entry>, StoreError> {
@@ -150,21 +181,28 @@ impl Engine for Redis {
     ) -> Result<bool, StoreError> {
         let key = self.topology.keys.of(at);
         let command = |form| {
-            let mut command = match put {
-                Some(_) => SWAP.call(form, &[&key]),
-                None => SWAP.call(form, &[&key, &self.topology.keys.tombstone(&key)]),
-            };
-            write_change(command.arg(&revision[..]), revision, put.as_ref());
+            let mut command = SWAP.call(form, &key);
+            self.topology.write_change(
+                command.arg(&revision[..]),
+                at,
+                &key,
+                revision,
+                put.as_ref(),
+            );
             command
         };
         let confirmed = |reply: &Value| {
-            if *reply == Value::Int(1) {
+            if matches!(reply, Value::Int(LISTED | NOT_LISTED)) {
                 self.note(at, &key, Slot::Value(revision), put.clone());
             }
         };
         let is_large = put.as_ref().is_some_and(|put| put.value.len() >= FULL_BATCH);
         let lane = if is_large { Lane::Bulk } else { Lane::Main };
-        parse(self.topology.request(lane, &key, command, confirmed).await?)
+        let result: i64 = parse(self.topology.request(lane, &key, command, confirmed).await?)?;
+        if result == NOT_LISTED {
+            Box::pin(self.topology.enlist(at, &key, put.and_then(|put| put.due))).await?;
+        }
+        Ok(result != 0)
     }
 
     async fn charge(
@@ -203,7 +241,7 @@ impl Engine for Redis {
 
         let deadline = Instant::now() + self.topology.timeout;
         let read = |key: &String| {
-            let mut command = READ.call(Form::Source, &[key.as_bytes()]);
+            let mut command = READ.call(Form::Source, key.as_bytes());
             command.arg(HEAD_SIZE);
             node.main.send(command, Terms::default(), deadline)
         };
@@ -224,14 +262,19 @@ impl Engine for Redis {
         };
         Ok(Page { entries, next })
     }
-}
 
-/// The arguments that put a value in place of `replaced`, or a tombstone.
-fn write_change(command: &mut Cmd, replaced: Revision, put: Option<&Put>) {
-    match put {
-        Some(put) => write_put(command.arg("put"), put),
-        None => command.arg(("delete", &replaced[..], "PX", millis(TOMBSTONE_TTL))),
-    };
+    async fn list(&self, query: Query) -> Result<Listed, StoreError> {
+        self.topology.list(query).await
+    }
+
+    async fn unlist(
+        &self,
+        space: Space,
+        id: Option<RecordId>,
+        due: RangeInclusive<u64>,
+    ) -> Result<(), StoreError> {
+        self.topology.unlist(space, id, due).await
+    }
 }
 
 /// The arguments of a `SET` after its key.

@@ -64,8 +64,13 @@ impl Topology {
                 Lane::Replicated => &node.replicated,
                 Lane::Bulk => &node.bulk,
             };
-            let reply =
-                link.send(command(form), Terms { asking, turn: Some(turn) }, deadline).await;
+            let reply = link
+                .send(
+                    command(if asking { Form::Importing } else { form }),
+                    Terms { asking, turn: Some(turn) },
+                    deadline,
+                )
+                .await;
             reply.iter().for_each(&confirmed);
             if node.gate.turn() != Some(turn) {
                 if !matches!(reply, Err(StoreError::NotApplied(_))) {

@@ -1,4 +1,5 @@
-//! The operations that take more than one command. The keys of each share a slot.
+//! The operations that take more than one command. Each declares one key, since a cluster refuses
+//! several while their slot moves. They reach its tombstone and the index where they can.
 
 use std::sync::LazyLock;
 
@@ -9,7 +10,13 @@ use redis::Cmd;
 pub enum Form {
     Digest,
     Source,
+    /// For a node that is importing the key's slot. Any other key that the script made there could
+    /// collide with one that is yet to be moved.
+    Importing,
 }
+
+const USUAL: &str = "local is_importing = false";
+const IMPORTING: &str = "local is_importing = true";
 
 pub struct Script {
     source: String,
@@ -18,20 +25,20 @@ pub struct Script {
 
 impl Script {
     fn new(pieces: &[&str]) -> Self {
-        let source = pieces.join("\n");
+        let source = [&[USUAL], pieces].concat().join("\n");
         let digest = redis::Script::new(&source).get_hash().to_owned();
         Self { source, digest }
     }
 
     /// The command, up to the script's arguments.
-    pub fn call(&self, form: Form, keys: &[&[u8]]) -> Cmd {
+    pub fn call(&self, form: Form, key: &[u8]) -> Cmd {
         let mut command = Cmd::with_capacity(12, 256);
         match form {
             Form::Source => command.arg("EVAL").arg(&self.source),
+            Form::Importing => command.arg("EVAL").arg(self.source.replacen(USUAL, IMPORTING, 1)),
             Form::Digest => command.arg("EVALSHA").arg(&self.digest),
         };
-        command.arg(keys.len());
-        keys.iter().for_each(|key| _ = command.arg(key));
+        command.arg("1").arg(key);
         command
     }
 }
@@ -42,15 +49,53 @@ const IF_REVISION: &str = r"
     if head ~= ARGV[1] and (head .. string.rep('\0', 9 - #head) ~= ARGV[1]
         or redis.call('EXISTS', KEYS[1]) == 0) then return 0 end";
 
-/// Returns the value that is there, or else a list with the tombstone. It reads first, so that a
+/// `namespace:t:{key}`, which is in the slot of its key.
+const TOMBSTONE: &str = r"
+    local tombstone = string.sub(KEYS[1], 1, -36) .. ':t:{' .. KEYS[1] .. '}'
+    local function buried()
+        local revision = redis.pcall('GET', tombstone)
+        return type(revision) == 'string' and revision
+    end";
+/// Puts `ARGV[3]` into the index `ARGV[2]` at `ARGV[4]`, or takes it out. In a cluster that key is
+/// in another slot, and the script may not reach it; then `listed` is 2.
+const INDEX: &str = r"
+    local listed, due = 1, ARGV[4]
+    if is_importing and ARGV[5] then
+        if ARGV[2] ~= '' and due ~= '' then listed = 2 end
+    elseif ARGV[2] ~= '' and due == '' then
+        redis.pcall('ZREM', ARGV[2], ARGV[3])
+    elseif ARGV[2] ~= '' then
+        if string.sub(due, 1, 1) == '=' then due = string.sub(due, 2) else
+            local time = redis.call('TIME')
+            due = string.format('%d', time[1] * 1000 + math.floor(time[2] / 1000) + due)
+        end
+        listed = redis.pcall('ZADD', ARGV[2], due, ARGV[3])
+        if type(listed) == 'number' then listed = 1 elseif ARGV[5] then listed = 2 end
+    end";
+/// Returns the value that is there, or else `listed` and the tombstone. It reads first, so that a
 /// server that is full or read-only still replays.
 pub static INSERT: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(&[r"
+    let insert = r"
         local found = redis.call('GETRANGE', KEYS[1], '0', ARGV[1])
-        if found ~= '' or not redis.call('SET', KEYS[1], ARGV[2], 'NX', unpack(ARGV, 3)) then
+        if found ~= '' or not redis.call('SET', KEYS[1], ARGV[6], 'NX', unpack(ARGV, 7)) then
             return found
-        end
-        return {redis.call('GET', KEYS[2])}"])
+        end";
+    Script::new(&[insert, INDEX, TOMBSTONE, "return {listed, buried()}"])
+});
+/// For a value that its own script could not list. It passes on the error.
+pub static ENLIST: LazyLock<Script> = LazyLock::new(|| Script::new(&[INDEX, "return listed"]));
+pub static LIST: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(&[r"
+        local time = redis.call('TIME')
+        local last = ARGV[2] == '1' and string.format('%d', time[1] * 1000 + time[2] / 1000) or '+inf'
+        return redis.call('ZRANGEBYSCORE', KEYS[1], ARGV[1], last, 'WITHSCORES', 'LIMIT', '0', ARGV[3])"])
+});
+pub static UNLIST: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(&[r"
+        if not ARGV[3] then return redis.call('ZREMRANGEBYSCORE', KEYS[1], ARGV[1], ARGV[2]) end
+        local due = tonumber(redis.call('ZSCORE', KEYS[1], ARGV[3]))
+        if not due or due < tonumber(ARGV[1]) or due > tonumber(ARGV[2]) then return 0 end
+        return redis.call('ZREM', KEYS[1], ARGV[3])"])
 });
 pub static READ: LazyLock<Script> = LazyLock::new(|| {
     Script::new(&[r"
@@ -58,24 +103,33 @@ pub static READ: LazyLock<Script> = LazyLock::new(|| {
         if ttl == -2 then return false end
         return {redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), ttl, time[1], time[2]}"])
 });
-pub static SWAP: LazyLock<Script> = LazyLock::new(|| Script::new(&[IF_REVISION, WRITE]));
+pub static SWAP: LazyLock<Script> =
+    LazyLock::new(|| Script::new(&[IF_REVISION, TOMBSTONE, WRITE, INDEX, "return listed"]));
 /// `DEL` comes first because a full server allows it, and then lets the script finish.
 const WRITE: &str = r"
-    if ARGV[2] == 'delete' then
+    if ARGV[5] == 'delete' then
         redis.call('DEL', KEYS[1])
-        redis.call('SET', KEYS[2], unpack(ARGV, 3))
+        if not is_importing then redis.pcall('SET', tombstone, unpack(ARGV, 6)) end
     else
-        redis.call('SET', KEYS[1], unpack(ARGV, 3))
-    end
-    return 1";
+        redis.call('SET', KEYS[1], unpack(ARGV, 6))
+    end";
 /// `+` and the revision at an address, or `-` and its tombstone.
 const SLOT: &str = r"
     local slot = redis.call('EXISTS', KEYS[1]) == 1 and '+' .. redis.call('GETRANGE', KEYS[1], '0', '8')
-        or '-' .. (redis.call('GET', KEYS[2]) or '')";
-pub static PEEK: LazyLock<Script> = LazyLock::new(|| Script::new(&[SLOT, "return slot"]));
+        or '-' .. (buried() or '')";
+pub static PEEK: LazyLock<Script> =
+    LazyLock::new(|| Script::new(&[TOMBSTONE, SLOT, "return slot"]));
 /// Writes if `PEEK` would still return `ARGV[1]`.
-pub static RESTORE: LazyLock<Script> =
-    LazyLock::new(|| Script::new(&[SLOT, "if slot ~= ARGV[1] then return 0 end", WRITE]));
+pub static RESTORE: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(&[
+        TOMBSTONE,
+        SLOT,
+        "if slot ~= ARGV[1] then return 0 end",
+        WRITE,
+        INDEX,
+        "return listed",
+    ])
+});
 /// Keeps a shard's marker: a random `birth` that is lost only with all data, the run of the server,
 /// and `since` when that has been the primary. Returns the birth, the milliseconds since then, and
 /// why the marker cannot be written.

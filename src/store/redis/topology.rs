@@ -41,6 +41,7 @@ pub struct Topology {
     pub keys: Keys,
     pub health: Arc<Health>,
     pub journals: Journals,
+    pub is_index_denied: AtomicBool,
     /// What the marker under each tag has said.
     pub births: Mutex<HashMap<&'static str, Option<String>>>,
     /// Why no primary is known, once a sentinel or the cluster has been asked.
@@ -78,6 +79,7 @@ impl Topology {
             keys: Keys { namespace: options.namespace.clone() },
             health,
             births: Mutex::default(),
+            is_index_denied: false.into(),
             discovery_error: Mutex::default(),
             seeds,
             nodes: Mutex::default(),
@@ -85,6 +87,10 @@ impl Topology {
             check_requested: Notify::new(),
             source_is_stale: AtomicBool::new(false),
         }
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.target.layout == Layout::Cluster
     }
 
     pub fn known_primary(&self, key: &[u8]) -> Option<Arc<Node>> {

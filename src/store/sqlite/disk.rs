@@ -135,7 +135,21 @@ fn connect(path: &Path, schema: &str, locking: &str) -> Result<Connection, BoxEr
          PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 4096;
          BEGIN IMMEDIATE; {schema} {stamp} COMMIT;"
     ))?;
+    add_index(&db)?;
     Ok(db)
+}
+
+/// The first release names its columns, and so still opens a database that has this one more.
+fn add_index(db: &Connection) -> rusqlite::Result<()> {
+    let transaction = rusqlite::Transaction::new_unchecked(db, TransactionBehavior::Immediate)?;
+    if !db.column_exists(None, "entries", "due")? {
+        db.execute_batch(
+            "ALTER TABLE entries ADD COLUMN due INTEGER;
+             CREATE INDEX entries_by_due ON entries (substr(key, 1, length(key) - 16), due, key)
+             WHERE due IS NOT NULL",
+        )?;
+    }
+    transaction.commit()
 }
 
 fn pragma(db: &Connection, name: &str) -> rusqlite::Result<i64> {

@@ -3,15 +3,15 @@
 mod disk;
 mod writer;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use self::{disk::Database, writer::Writer};
 use super::{
-    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Options, Page, Put, SCAN_STEP, Space,
-    StoreError, millis,
+    Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, INDEX_PAGE, Listed, Options, Page,
+    Place, Put, Query, SCAN_STEP, Space, StoreError, millis,
 };
 use crate::base::{
     BoxError,
@@ -66,8 +66,14 @@ impl Engine for Sqlite {
             let found = read(db, &key, limit, now)?;
             if found.is_none() {
                 // The row of an expired value may still be there.
-                let sql = "INSERT OR REPLACE INTO entries (key, expires, value) VALUES (?, ?, ?)";
-                (db.prepare_cached(sql)?).execute((&key, expiry(&put, now), &*put.value))?;
+                let sql =
+                    "INSERT OR REPLACE INTO entries (key, expires, value, due) VALUES (?, ?, ?, ?)";
+                (db.prepare_cached(sql)?).execute((
+                    &key,
+                    expiry(&put, now),
+                    &*put.value,
+                    due(&put, now),
+                ))?;
             }
             Ok(found.map(|(_, entry)| entry.value))
         };
@@ -96,8 +102,10 @@ impl Engine for Sqlite {
                     (db.prepare_cached("DELETE FROM entries WHERE rowid = ?")?).execute([row])?
                 }
                 (Some((row, _)), Some(put)) => db
-                    .prepare_cached("UPDATE entries SET expires = ?, value = ? WHERE rowid = ?")?
-                    .execute((expiry(put, now), &*put.value, row))?,
+                    .prepare_cached(
+                        "UPDATE entries SET expires = ?, value = ?, due = ? WHERE rowid = ?",
+                    )?
+                    .execute((expiry(put, now), &*put.value, due(put, now), row))?,
             };
             Ok(changed == 1)
         };
@@ -156,6 +164,43 @@ impl Engine for Sqlite {
         entries.retain(|(_, entry)| is_live(entry));
         Ok(Page { entries, next })
     }
+
+    async fn list(&self, Query { space, after, is_due_only }: Query) -> Result<Listed, StoreError> {
+        let after = after.unwrap_or(Place::FIRST);
+        let key = self.key(Address(space, after.id));
+        let list = move |db: &Connection, now| {
+            let mut select = db.prepare_cached(
+                "SELECT due, substr(key, -16) FROM entries INDEXED BY entries_by_due
+                 WHERE substr(key, 1, length(key) - 16) = ?1 AND due BETWEEN ?2 AND ?4
+                   AND (due > ?2 OR key > ?3) ORDER BY due, key LIMIT ?5",
+            )?;
+            let until = if is_due_only { now } else { i64::MAX };
+            let arguments =
+                params![&key[..key.len() - 16], after.due as i64, key, until, INDEX_PAGE as i64];
+            let place = |row: &Row<'_>| {
+                Ok(Place { due: row.get::<_, i64>(0)? as u64, id: RecordId(row.get(1)?) })
+            };
+            select.query_map(arguments, place)?.collect()
+        };
+        Ok(Listed { places: self.writer.run(list).await?, gap: None })
+    }
+
+    /// A place goes with its row, so only the first release, which knows no index, leaves any.
+    async fn unlist(
+        &self,
+        space: Space,
+        id: Option<RecordId>,
+        due: RangeInclusive<u64>,
+    ) -> Result<(), StoreError> {
+        let Some(key) = id.map(|id| self.key(Address(space, id))) else { return Ok(()) };
+        let unlist = move |db: &Connection, _| {
+            let sql = "UPDATE entries SET due = NULL WHERE key = ? AND due BETWEEN ? AND ?";
+            db.prepare_cached(sql)?
+                .execute((&key, *due.start() as i64, *due.end() as i64))
+                .map(drop)
+        };
+        self.writer.run(unlist).await
+    }
 }
 
 /// The live entry under `key`, with its row id.
@@ -187,6 +232,10 @@ fn is_live(entry: &Entry) -> bool {
 
 fn expiry(put: &Put, now: i64) -> Option<i64> {
     put.ttl.map(|ttl| now + millis(ttl))
+}
+
+fn due(put: &Put, now: i64) -> Option<i64> {
+    put.due.map(|due| due.at(now))
 }
 
 fn charged(db: &Connection, counter: &[u8], claim: &[u8]) -> rusqlite::Result<i64> {

@@ -4,9 +4,7 @@
 use std::{
     sync::{
         Arc,
-        mpsc::{
-            Receiver, RecvTimeoutError, SyncSender, {self},
-        },
+        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     },
     time::{Duration, Instant},
 };
@@ -193,7 +191,8 @@ impl Worker {
 
     /// Finds out whether there is room, by writing a value and deleting it.
     fn probe(&mut self) {
-        let sql = "INSERT OR REPLACE INTO entries VALUES (x'', 0, zeroblob(16384));
+        let sql =
+            "INSERT OR REPLACE INTO entries (key, expires, value) VALUES (x'', 0, zeroblob(16384));
                    DELETE FROM entries WHERE key = x''";
         match self.db.transact(|db, _| db.execute_batch(sql)) {
             Ok(()) => {

@@ -8,6 +8,8 @@ const PASSWORD: &str = "the-right-s3cret";
 /// with a database `+select`.
 const LEAST_RULE: &str = "~idemproxy:* +ping +info +scan +wait +eval +evalsha +time +get +set +del \
     +exists +getrange +setrange +pttl +pexpire +hget +hmget +hset +hdel +hincrby";
+/// What the index of open records needs on top of that.
+const INDEX_RULE: &str = "+zadd +zrem +zscore +zrangebyscore +zremrangebyscore";
 
 fn add_user(redis: &Redis, more: &str) {
     let command = format!("ACL SETUSER proxy on >{PASSWORD} {LEAST_RULE} {more}");
@@ -111,7 +113,7 @@ fn the_least_acl_rule_allows_all_that_the_proxy_does_and_no_more() {
     let scene = Scene::redis();
     let redis = scene.redis.as_ref().unwrap();
     let _replica = redis.replica();
-    add_user(redis, "");
+    add_user(redis, INDEX_RULE);
     let short = "0".repeat(32);
     redis.run::<()>(&["SET", &format!("idemproxy:r:{short}"), "?"]);
     redis.run::<()>(&["CONFIG", "RESETSTAT"]);
@@ -131,6 +133,19 @@ fn the_least_acl_rule_allows_all_that_the_proxy_does_and_no_more() {
         until(&format!("a use of {command}"), is_used);
     }
     assert_eq!(redis.run::<Vec<redis::Value>>(&["ACL", "LOG"]), [], "what Redis denied");
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn the_first_release_s_acl_rule_still_guards_and_lists() {
+    let scene = Scene::redis();
+    add_user(scene.redis.as_ref().unwrap(), "");
+    let proxy = scene.proxy(&as_user());
+    assert_guards(&proxy, "stored");
+    let id = make_unknown(&scene, proxy.post("held"));
+    proxy.logs("+zadd");
+    assert_eq!(proxy.records("state=unknown")[0]["id"], id);
+    assert_eq!(proxy.admin(&format!("DELETE /records/{id}")).send().status, 204);
 }
 
 #[test]

@@ -1,0 +1,45 @@
+//! The query of a request to the admin port.
+
+use std::{fmt, str::FromStr};
+
+use super::{Problem, State, bad_request};
+
+/// One that is empty counts as left out.
+pub struct Parameters(Vec<(String, Vec<u8>)>);
+
+impl Parameters {
+    pub fn parse(query: &str, known: &[&str]) -> Result<Self, Problem> {
+        let decode =
+            |text: &str| percent_encoding::percent_decode_str(&text.replace('+', " ")).collect();
+        let pairs = query
+            .split('&')
+            .filter_map(|pair| pair.split_once('='))
+            .filter(|(_, value)| !value.is_empty());
+        let pairs: Vec<_> = pairs.map(|(name, value)| (name.to_owned(), decode(value))).collect();
+        match pairs.iter().all(|(name, _)| known.contains(&name.as_str())) {
+            true => Ok(Self(pairs)),
+            false => Err(bad_request(format!("the parameters are {}", known.join(", ")))),
+        }
+    }
+
+    pub fn bytes(&self, name: &str) -> Option<&[u8]> {
+        self.0.iter().rfind(|(it, _)| it == name).map(|(_, value)| &value[..])
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.bytes(name).map(|bytes| String::from_utf8_lossy(bytes).into_owned())
+    }
+
+    pub fn get<T: FromStr<Err: fmt::Display>>(&self, name: &str) -> Result<Option<T>, Problem> {
+        self.text(name)
+            .map(|text| text.parse())
+            .transpose()
+            .map_err(|error| bad_request(format!("{name}: {error}")))
+    }
+
+    pub fn state(&self) -> Result<Option<State>, Problem> {
+        let state =
+            self.text("state").map(|text| serde_json::from_value(text.to_lowercase().into()));
+        state.transpose().map_err(|error| bad_request(format!("state: {error}")))
+    }
+}

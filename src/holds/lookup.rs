@@ -1,0 +1,194 @@
+//! Runs the lookup that a held record keeps. It never sends the write.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use tracing::info;
+
+use super::{AdminError, Holds, RecordId};
+use crate::{
+    ledger::{
+        Versioned, address,
+        history::{self, Action, Author},
+        lookups,
+    },
+    policy::{Mode, Policy},
+    record::{
+        Conflict, Event, Finding, LookupResult, NoQuestion, Record, Reference, is_in_outage_grace,
+        may_free, reference::ReferenceAction,
+    },
+    request::Audience,
+    store::{Store, StoreError},
+    telemetry::{Gap, warn_throttled},
+    upstream,
+    upstream::Upstream,
+};
+
+/// What came of a lookup.
+#[derive(Serialize)]
+#[serde(tag = "result", rename_all = "snake_case")]
+pub enum Looked {
+    Recovered,
+    Freed,
+    Held { finding: Finding, detail: Option<String> },
+}
+
+impl<S: Store, U: Upstream> Holds<S, U> {
+    /// Unless an operator asks for it, only if it is due.
+    pub async fn look_up(
+        &self,
+        id: RecordId,
+        operator: Option<Author>,
+    ) -> Result<Looked, AdminError> {
+        let ledger = &*self.ledger;
+        let found = self.mark_held(id, ledger.load(id).await?.ok_or(AdminError::NotFound)?).await?;
+        let route = self.route_of(&found.value);
+        let (policy, timeout) = (&route.policy, route.policy.timeout.unwrap_or(self.timeout));
+        let details = found
+            .value
+            .details()
+            .filter(|_| policy.mode == Mode::Enforce)
+            .ok_or(Conflict::NoLookup)?;
+        let input = details
+            .kept_lookup(&ledger.sealer, id)
+            .map_err(StoreError::from)?
+            .ok_or(Conflict::NoLookup)?;
+        let is_running = details.last_lookup.is_some_and(|last| last.finding == Finding::Running);
+        let is_due = found.value.next_lookup_in(&policy.recovery, timeout) == Some(Duration::ZERO);
+        if !is_due && (operator.is_none() || is_running) {
+            return Err(Conflict::Changing.into());
+        }
+        // Of the replicas that find it due, the one that writes this runs it.
+        let found = self.change(id, &found, Event::LookupBegan(ledger.now())).await?;
+        let record = &found.value;
+        let holder = self.holder(id, record, policy).await?;
+
+        let result = match record.question(id, &input, &policy.recovery, &ledger.sealer) {
+            Ok(question) => {
+                let reply = upstream::lookup(
+                    &self.upstream,
+                    question.target.clone(),
+                    question.headers.clone(),
+                    timeout,
+                )
+                .await;
+                reply
+                    .map_err(|error| error.to_string())
+                    .and_then(|reply| LookupResult::of(&question, &reply))
+            }
+            Err(NoQuestion::NoValue(cause)) => Err(cause),
+            Err(NoQuestion::NotNeeded) => Ok(LookupResult::Skipped),
+            Err(NoQuestion::Unreadable) => Err("its checkpoint cannot be decrypted".into()),
+        };
+        let author = |reason| operator.clone().unwrap_or_else(|| Author::proxy(reason));
+        let free =
+            result.as_ref().ok().and_then(|result| may_free(record, &policy.recovery, result));
+        let (finding, detail) = match (result, free) {
+            (Ok(LookupResult::Found(_)), _) if holder == Holder::Other => (
+                Finding::Unclear,
+                Some("another write has its reference, and may have made what was found".into()),
+            ),
+            (Ok(LookupResult::Found(json)), _) => {
+                let reference = record.reference().map(|link| (link, Audience::default()));
+                let (_, has_body) = lookups::adopt(ledger, id, &found, policy, reference, json)
+                    .await?
+                    .ok_or(Conflict::Changing)?;
+                if !has_body {
+                    self.metrics.gap(&route.counters, Gap::BodyOmitted, id);
+                }
+                self.report(id, record, Action::Recovered, author("the lookup found it")).await;
+                return Ok(Looked::Recovered);
+            }
+            (_, Some(permission)) if holder != Holder::Succeeded => {
+                let put =
+                    record.apply(Event::Freed(permission))?.map(|next| ledger.prepare(next).1);
+                ledger
+                    .swap(address(id), found.revision, put)
+                    .await?
+                    .then_some(())
+                    .ok_or(Conflict::Changing)?;
+                ledger
+                    .tidy_up(record.meta(), record.reference(), policy.quota.keys_per_day.is_some())
+                    .await;
+                self.report(id, record, Action::Freed, author("the lookup found nothing")).await;
+                return Ok(Looked::Freed);
+            }
+            (Ok(LookupResult::Absent), _) => (Finding::Absent, None),
+            (Ok(LookupResult::NotFound), _) => (Finding::NotFound, None),
+            (Ok(LookupResult::Skipped | LookupResult::Unclear), _) => (Finding::Unclear, None),
+            (Err(cause), _) => {
+                warn_throttled!(record = %id, cause, "a recovery lookup proved nothing");
+                (Finding::Unclear, Some(cause))
+            }
+        };
+        // Read again for its time to live, which has run down meanwhile.
+        if let Some(latest) =
+            ledger.load(id).await?.filter(|latest| latest.revision == found.revision)
+        {
+            self.change(id, &latest, Event::LookupEnded(finding)).await?;
+        }
+        Ok(Looked::Held { finding, detail })
+    }
+
+    /// Writes down a lease that has lapsed, so that it is counted once and its owner learns of it.
+    pub(super) async fn mark_held(
+        &self,
+        id: RecordId,
+        found: Versioned<Record>,
+    ) -> Result<Versioned<Record>, AdminError> {
+        found.value.held_for().ok_or(Conflict::NotHeld)?;
+        if !found.value.is_marked_running() {
+            return Ok(found);
+        } else if is_in_outage_grace(self.ledger.since_store_failure(id)) {
+            return Err(Conflict::Changing.into());
+        }
+        let marked = self.change(id, &found, Event::LeaseLapsed).await?;
+        self.metrics.unknown.inc();
+        Ok(marked)
+    }
+
+    async fn change(
+        &self,
+        id: RecordId,
+        found: &Versioned<Record>,
+        event: Event<'_>,
+    ) -> Result<Versioned<Record>, AdminError> {
+        let next = found.value.apply(event)?.ok_or(Conflict::Changing)?;
+        Ok(self.ledger.replace(id, found.revision, next).await?.ok_or(Conflict::Changing)?)
+    }
+
+    /// An owner that died early never took its reference. It is taken now, if it is free, so that no
+    /// other write can make what the lookup then finds.
+    async fn holder(
+        &self,
+        id: RecordId,
+        record: &Record,
+        policy: &Policy,
+    ) -> Result<Holder, StoreError> {
+        let (Some(link), claim) = (record.reference(), record.meta().claim) else {
+            return Ok(Holder::ThisClaim);
+        };
+        let (_, put) = self.ledger.prepare(Reference::undecided(id, claim, Audience::default()));
+        let found = self.ledger.insert::<Reference>(address(link.address), put).await?;
+        Ok(match found.as_ref().map(|it| it.value.decide(claim, policy.recovery.resend_after)) {
+            None | Some(ReferenceAction::Keep) => Holder::ThisClaim,
+            Some(ReferenceAction::AlreadySucceeded) => Holder::Succeeded,
+            Some(_) => Holder::Other,
+        })
+    }
+
+    async fn report(&self, id: RecordId, record: &Record, action: Action, author: Author) {
+        self.metrics.recovered("background");
+        info!(record = %id, result = author.reason, "a lookup settled a held write");
+        history::settled(&self.ledger, id, Some(record), action, author).await;
+    }
+}
+
+/// Who has a record's reference.
+#[derive(PartialEq)]
+enum Holder {
+    ThisClaim,
+    /// This claim, whose write is known to have succeeded.
+    Succeeded,
+    Other,
+}

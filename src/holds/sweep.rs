@@ -1,0 +1,230 @@
+//! Notices held writes with no retry: counts and logs them, runs their lookups, and sees them expire.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use tracing::warn;
+
+use super::{AdminError, Holds, RecordId};
+use crate::{
+    base::{digest::CallId, sync::lock},
+    ledger::{Item, Versioned, history},
+    record::{Cause, Stored},
+    request::Route,
+    store::{Place, Query, Space, Store, StoreError},
+    upstream::Upstream,
+};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// Beyond this many, the gauges stop counting and the oldest are looked up first.
+const MAX_KNOWN: usize = 100_000;
+const READS_AT_ONCE: usize = 64;
+/// For each replica, so that a backend that has just recovered is not swamped.
+const LOOKUPS_PER_SECOND: u32 = 50;
+const LOOKUPS_AT_ONCE: usize = 8;
+const CHORE_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Sweeper<S, U> {
+    holds: Arc<Holds<S, U>>,
+    /// So that a record is read when it changes, and not on every sweep.
+    known: Mutex<BTreeMap<RecordId, Known>>,
+    /// The routes whose gauges have been set.
+    labels: Mutex<BTreeSet<String>>,
+}
+
+#[derive(Clone)]
+struct Known {
+    due: u64,
+    call: CallId,
+    route: Arc<Route>,
+    read_at: Instant,
+    /// Both as they were at `read_at`.
+    age: Duration,
+    left: Duration,
+    next_lookup: Option<Instant>,
+    /// Whether it has been marked and is in the history.
+    is_reported: bool,
+}
+
+impl<S: Store, U: Upstream> Sweeper<S, U> {
+    pub fn new(holds: Arc<Holds<S, U>>) -> Self {
+        Self { holds, known: Mutex::default(), labels: Mutex::default() }
+    }
+
+    /// Returns only if the store keeps no index. The store reports its own failures, and each round starts afresh.
+    pub async fn run(self) {
+        let ledger = &*self.holds.ledger;
+        let sweeps = async {
+            while ledger.has_index() {
+                let started = Instant::now();
+                _ = self.sweep().await;
+                sleep(INTERVAL.max(started.elapsed().min(INTERVAL) * 2)).await;
+            }
+        };
+        let lookups = async {
+            while ledger.has_index() {
+                self.run_lookups().await;
+                sleep(INTERVAL / 4).await;
+            }
+        };
+        let chores = async {
+            while ledger.has_index() {
+                let done = self.holds.backfill().await.and(history::trim(ledger).await);
+                sleep(if done.is_ok() { CHORE_INTERVAL } else { INTERVAL }).await;
+            }
+        };
+        tokio::join!(sweeps, lookups, chores);
+    }
+
+    pub async fn sweep(&self) -> Result<(), StoreError> {
+        let (places, is_whole) = self.due(Space::Records).await?;
+        let is_stale = |place: &Place| {
+            let is_current = |it: &Known| {
+                it.due == place.due && it.is_reported && it.read_at.elapsed() < it.left
+            };
+            !lock(&self.known).get(&place.id).is_some_and(is_current)
+        };
+        let stale: Vec<_> = places.iter().copied().filter(is_stale).collect();
+        stream::iter(stale).for_each_concurrent(READS_AT_ONCE, |place| self.notice(place)).await;
+        if is_whole {
+            let listed: BTreeSet<_> = places.iter().map(|place| place.id).collect();
+            lock(&self.known).retain(|id, _| listed.contains(id));
+        }
+        self.publish();
+
+        for place in self.due(Space::Trails).await?.0 {
+            if let Ok(Some(expired)) = history::check_expiry(&self.holds.ledger, place).await {
+                self.holds.metrics.holds_expired.inc();
+                warn!(record = %place.id, route = expired.route, note = %json!(expired.note), "a held write has expired unsettled; its key can run again");
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs those that are due, the longest overdue first, and at most a second's worth.
+    pub async fn run_lookups(&self) {
+        let now = Instant::now();
+        let mut due: Vec<_> = lock(&self.known)
+            .iter()
+            .filter_map(|(&id, it)| Some((it.next_lookup.filter(|&at| at <= now)?, id)))
+            .collect();
+        due.sort_unstable();
+        due.truncate(LOOKUPS_PER_SECOND as usize);
+        let look_up = |(index, (_, id)): (usize, (Instant, RecordId))| async move {
+            tokio::time::sleep_until(now + INTERVAL / LOOKUPS_PER_SECOND * index as u32).await;
+            let has_failed = self.holds.look_up(id, None).await.is_err();
+            let known = lock(&self.known).get(&id).map(|known| known.due);
+            if let Some(due) = known {
+                self.notice(Place { due, id }).await;
+            }
+            if let Some(Known { next_lookup: Some(at), .. }) =
+                lock(&self.known).get_mut(&id).filter(|_| has_failed)
+            {
+                *at = (Instant::now() + 2 * INTERVAL).max(*at);
+            }
+        };
+        stream::iter(due.into_iter().enumerate())
+            .for_each_concurrent(LOOKUPS_AT_ONCE, look_up)
+            .await;
+    }
+
+    /// Also returns whether every shard has answered.
+    async fn due(&self, space: Space) -> Result<(Vec<Place>, bool), StoreError> {
+        let (mut places, mut after, mut is_whole) = (Vec::new(), None, true);
+        loop {
+            let listed = self.holds.ledger.list(Query { space, after, is_due_only: true }).await?;
+            (after, is_whole) = (listed.next(), is_whole && listed.gap.is_none());
+            places.extend(listed.places);
+            if after.is_none() || places.len() >= MAX_KNOWN {
+                return Ok((places, is_whole));
+            }
+        }
+    }
+
+    async fn notice(&self, place: Place) {
+        let (holds, ledger, id) = (&*self.holds, &*self.holds.ledger, place.id);
+        let Ok(found) = ledger.load_item(id).await else { return };
+        let found = found.and_then(|Versioned { value, revision }| match value {
+            Item::Record(record) if record.answer().is_none() => {
+                Some(Versioned { value: *record, revision })
+            }
+            _ => None,
+        });
+        let Some(found) = found else {
+            lock(&self.known).remove(&id);
+            _ = ledger.unlist(Space::Records, place).await;
+            return;
+        };
+        let (read_at, record) = (Instant::now(), found.value.clone());
+        let marked = holds.mark_held(id, found).await;
+        // A store that takes no writes cannot mark it, and it counts all the same.
+        let Some(age) =
+            record.held_for().filter(|_| !matches!(marked, Err(AdminError::Conflict(_))))
+        else {
+            lock(&self.known).remove(&id);
+            return;
+        };
+        let before = lock(&self.known)
+            .get(&id)
+            .filter(|it| it.call == record.call())
+            .map(|it| it.is_reported);
+        let noted =
+            if before == Some(true) { Ok(false) } else { history::held(ledger, id, &record).await };
+        // An owner that lived has logged it itself.
+        if before.is_none()
+            && (record.cause().is_none_or(|it| it == Cause::ProxyLost)
+                || !matches!(noted, Ok(false)))
+        {
+            history::log_held(ledger, id, &record);
+        }
+        let route = holds.route_of(&record);
+        let (recovery, timeout) =
+            (&route.policy.recovery, route.policy.timeout.unwrap_or(holds.timeout));
+        let next_lookup = record
+            .next_lookup_in(recovery, timeout)
+            .filter(|_| recovery.background)
+            .map(|wait| read_at + wait);
+        let (left, is_reported) =
+            (record.ttl_remaining().unwrap_or(Duration::MAX), marked.is_ok() && noted.is_ok());
+        let known = Known {
+            due: place.due,
+            call: record.call(),
+            route,
+            read_at,
+            age,
+            left,
+            next_lookup,
+            is_reported,
+        };
+        lock(&self.known).insert(id, known);
+    }
+
+    fn publish(&self) {
+        let (metrics, known, mut labels) =
+            (&self.holds.metrics, lock(&self.known), lock(&self.labels));
+        let mut counts = HashMap::<&str, i64>::new();
+        known.values().for_each(|it| *counts.entry(&it.route.label).or_default() += 1);
+        labels.extend(counts.keys().map(|label| label.to_string()));
+        for label in &*labels {
+            metrics
+                .records_held
+                .with_label_values(&[label])
+                .set(counts.get(label.as_str()).copied().unwrap_or(0));
+        }
+        let oldest = known.values().map(|it| it.age + it.read_at.elapsed()).max();
+        metrics.oldest_held.set(oldest.unwrap_or_default().as_secs() as i64);
+        let soonest = known.values().map(|it| it.left.saturating_sub(it.read_at.elapsed())).min();
+        metrics.next_expiry.set(soonest.map_or(f64::INFINITY, |left| left.as_secs() as f64));
+    }
+
+    #[cfg(test)]
+    pub fn knows(&self, id: RecordId) -> bool {
+        lock(&self.known).contains_key(&id)
+    }
+}

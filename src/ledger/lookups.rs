@@ -1,0 +1,43 @@
+//! Makes what a lookup has found a record's answer, for a retry or for the background.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
+
+use super::{Ledger, RecordId, Versioned, references};
+use crate::{
+    policy::Policy,
+    record::{Answer, Event, Record, Reference},
+    request::{Audience, ReferenceLink},
+    store::{Store, StoreError},
+};
+
+/// Returns the answer and whether its body was stored, or `None` if the record has changed.
+pub async fn adopt(
+    ledger: &Ledger<impl Store>,
+    id: RecordId,
+    found: &Versioned<Record>,
+    policy: &Policy,
+    reference: Option<(&ReferenceLink, Audience)>,
+    json: Bytes,
+) -> Result<Option<(Answer, bool)>, StoreError> {
+    let record = &found.value;
+    if let Some((link, audience)) = reference {
+        let winner = Reference::undecided(id, record.meta().claim, audience);
+        references::succeed(ledger, link, &winner, &references::created_id(id, link, &json))
+            .await?;
+    }
+    let fits = json.len() as u64 <= policy.response.max_size.0;
+    let answer = Answer {
+        status: policy.recovery.lookup.as_ref().map_or(StatusCode::OK, |lookup| lookup.status),
+        headers: HeaderMap::from_iter([(
+            CONTENT_TYPE,
+            HeaderValue::from_static("application/json"),
+        )]),
+        body: Some(json),
+    };
+    let kept = if fits { &answer } else { &answer.without_body() };
+    let mut stored = kept.seal(false, &ledger.sealer, id);
+    stored.recovered = true;
+    let Ok(Some(done)) = record.apply(Event::Resolved(stored)) else { return Ok(None) };
+    Ok(ledger.replace(id, found.revision, done).await?.map(|_| (answer, fits)))
+}
