@@ -24,6 +24,8 @@ use crate::{
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Beyond this many, the gauges stop counting and the oldest are looked up first.
 const MAX_KNOWN: usize = 100_000;
+const MIN_TRUST: Duration = Duration::from_secs(30);
+const REREADS_PER_SECOND: u32 = 100;
 const READS_AT_ONCE: usize = 64;
 /// For each replica, so that a backend that has just recovered is not swamped.
 const LOOKUPS_PER_SECOND: u32 = 50;
@@ -84,9 +86,13 @@ impl<S: Store, U: Upstream> Sweeper<S, U> {
 
     pub async fn sweep(&self) -> Result<(), StoreError> {
         let (places, is_whole) = self.due(Space::Records).await?;
+        // A place can outlast its record, so each is read again now and then.
+        let trusted_for = MIN_TRUST.max(INTERVAL * places.len() as u32 / REREADS_PER_SECOND);
         let is_stale = |place: &Place| {
             let is_current = |it: &Known| {
-                it.due == place.due && it.is_reported && it.read_at.elapsed() < it.left
+                it.due == place.due
+                    && it.is_reported
+                    && it.read_at.elapsed() < it.left.min(trusted_for)
             };
             !lock(&self.known).get(&place.id).is_some_and(is_current)
         };

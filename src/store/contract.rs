@@ -101,7 +101,7 @@ on_each_store! {
             store.insert(at(number), due(Due::In(millis))).await.unwrap();
         }
         store.insert(at(4), put("value", None)).await.unwrap();
-        store.insert(at(4), due(Due::In(-1))).await.unwrap();
+        store.insert(at(4), Put { value: "too late".into(), ..due(Due::In(-1)) }).await.unwrap();
         assert_eq!([ids(list(None, true).await), ids(list(None, false).await)], [&[3, 2][..], &[3, 2, 1]]);
 
         let revision = revision_of(b"value");

@@ -89,7 +89,7 @@ fn beyond_the_descriptor_limit_clients_wait_and_none_fails() {
     {
         let mut command = proxy.command.lock().unwrap();
         let mut limited = Command::new("sh");
-limited.current_dir(scene.folder());
+        limited.current_dir(scene.folder());
         limited
             .args(["-c", &format!("ulimit -n 128; exec \"$@\" 2>>{}.log", proxy.port), "sh"])
             .arg(command.get_program())

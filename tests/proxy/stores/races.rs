@@ -16,8 +16,7 @@ use crate::support::*;
 fn a_lease_that_lapses_in_an_outage_does_not_let_a_running_write_be_recovered() {
     let scene = Scene::redis();
     let redis = scene.redis.as_ref().unwrap();
-    let config =
-        "store.lease = '2s'\ndefaults.recovery.lookup = { get = '/runs/{key}' }";
+    let config = "store.lease = '2s'\ndefaults.recovery.lookup = { get = '/runs/{key}' }";
     let (owner, other) = (scene.patient(config), scene.patient(config));
     scene.upstream.hold();
     let first = scene.in_flight(owner.post("k"));
