@@ -24,6 +24,12 @@ static ROUTES: LazyLock<Routes> = LazyLock::new(|| {
     let text = r#"
         upstream.url = "http://unused"
         [[route]]
+        match = "POST /soap"
+        preset = "soap"
+        [[route]]
+        match = "POST /graphql"
+        preset = "graphql"
+        [[route]]
         match = ["POST /ruled", "POST /a/{id}/B", "POST /a/b/{*rest}"]
         dedupe_by = ["a", "b.0", "c.d"]
         compare = { ignore_name_case = true, keep_name_case = ["c"], ignore = ["*.e", "b.1"], ignore_value_case = ["f"] }"#;
@@ -82,6 +88,33 @@ pub fn check_multipart(body: &[u8]) {
         assert_eq!(whole.digest, pieces.digest);
     }
     read("/ruled", &self::format("application/x-www-form-urlencoded"), &body);
+}
+
+/// Whatever parses means the same with a declaration, a comment and space around it.
+pub fn check_xml(body: &[u8]) {
+    let format = format("text/xml; charset=utf-8");
+    for path in ["/", "/ruled", "/soap"] {
+        let plain = read(path, &format, &body);
+        if plain.has_fields && body.starts_with(b"<") && !body.contains(&0) {
+            let padded = [b"<?xml version='1.0'?>\r\n<!-- again -->", body, b"\n"].concat();
+            assert_eq!(read(path, &format, &&padded[..]).digest, plain.digest);
+        }
+    }
+    _ = crate::policy::select(body, "a.b.0.@c".parse().ok().as_ref());
+}
+
+/// A comment changes no operation.
+pub fn check_graphql(document: &str) {
+    let operation = |document: &str| {
+        let (route, body) = (
+            ROUTES.find(&Method::POST, "/graphql"),
+            serde_json::json!({ "query": document }).to_string(),
+        );
+        read_body(route, &format("application/json"), &body.as_bytes(), u32::MAX.into())
+            .unwrap()
+            .operation
+    };
+    assert_eq!(operation(document), operation(&format!("# mutation {{ a }}\n{document}")));
 }
 
 /// Quoting a key gives the same key.

@@ -121,6 +121,12 @@ FAULTS = [
         "let mut next = Self { ttl_remaining: Some(Duration::from_secs(1)), ..self.clone() };",
     ),
     Fault(
+        "A form with no cookie replaces a write that is still running",
+        "guard/admit.rs",
+        "!has_met_open && found.apply(Event::Superseded(write)) == Ok(None)",
+        "write.is_fleeting && round == 0",
+    ),
+    Fault(
         "A repair ignores tombstones",
         "store/journal.rs",
         "found == (Slot::Empty { tombstone: None })",

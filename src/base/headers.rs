@@ -80,6 +80,13 @@ pub fn split_parameters(value: &[u8]) -> (&[u8], &[u8]) {
     (value[..end].trim_ascii(), &value[end..])
 }
 
+/// Removes what described a body before it was decoded or changed.
+pub fn forget_encoding(headers: &mut HeaderMap) {
+    for name in ["content-encoding", "content-digest", "repr-digest", "digest", "content-md5"] {
+        headers.remove(name);
+    }
+}
+
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
     let media_type = headers.get(CONTENT_TYPE).map(|value| value.as_bytes());
     let (name, _) = split_parameters(media_type.unwrap_or_default());

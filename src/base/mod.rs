@@ -14,5 +14,6 @@ pub mod socket;
 pub mod sync;
 pub mod text;
 pub mod tls;
+pub mod xml;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -35,6 +35,12 @@ pub fn fits_wildcard(pattern: &str, text: &[u8]) -> bool {
     })
 }
 
+/// Where `part`, which was borrowed from `whole`, lies in it.
+pub fn span_in(whole: &[u8], part: &[u8]) -> std::ops::Range<usize> {
+    let start = part.as_ptr().addr().saturating_sub(whole.as_ptr().addr()).min(whole.len());
+    start..whole.len().min(start + part.len())
+}
+
 /// Text that is or may contain a credential. It is never shown.
 #[derive(Clone, PartialEq)]
 pub struct Secret(String);

@@ -92,7 +92,7 @@ impl CallerCache {
             }
             status if !status.is_success() => Err(failed(format!("it answered {status}"))),
             _ => (select(reply.body(), lookup.select.as_ref()).found())
-                .and_then(scalar_text)
+                .and_then(|it| scalar_text(&it))
                 .map(Arc::from)
                 .ok_or_else(|| failed("`select` finds no string or number in its reply".into())),
         }

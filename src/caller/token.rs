@@ -1,6 +1,6 @@
 //! A signed JSON Web Token, and the keys that issuers publish for it.
 
-use std::{collections::HashMap, time::SystemTime};
+use std::{borrow::Cow, collections::HashMap, time::SystemTime};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use jsonwebtoken::{
@@ -78,9 +78,9 @@ impl<'a> Token<'a> {
     /// Claims are often named by URLs, whose dots are not steps.
     fn claim(&self, path: &FieldPath) -> Option<String> {
         let by_name: HashMap<String, &RawValue> = serde_json::from_slice(&self.claims).ok()?;
-        let value = by_name.get(path.as_str()).copied();
+        let value = by_name.get(path.as_str()).copied().map(Cow::Borrowed);
         let value = value.or_else(|| select(&self.claims, Some(path)).found());
-        scalar_text(value?).filter(|name| !name.is_empty())
+        scalar_text(&value?).filter(|name| !name.is_empty())
     }
 }
 
@@ -100,7 +100,8 @@ impl Key {
 /// Passes over keys that are not for signatures, or are of a kind that is not known here.
 pub fn parse_keys(json: &[u8]) -> Result<Vec<Key>, BoxError> {
     let listed = select(json, Some(&"keys".parse()?)).found();
-    let listed = listed.and_then(|list| serde_json::from_str::<Vec<&RawValue>>(list.get()).ok());
+    let listed =
+        listed.as_ref().and_then(|list| serde_json::from_str::<Vec<&RawValue>>(list.get()).ok());
     let keys: Vec<_> = listed.into_iter().flatten().filter_map(parse_key).collect();
     match keys.is_empty() {
         true => Err("it is not a JWKS with at least one signing key".into()),

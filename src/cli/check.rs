@@ -23,7 +23,7 @@ pub fn print(config: &Config, out: &mut impl Write) -> Result<(), BoxError> {
         for (name, value) in toml::Table::try_from(route)? {
             match value {
                 _ if route.mode == Mode::Off && name != "mode" && name != "match" => {}
-                toml::Value::Table(group) if name != "unique" => {
+                toml::Value::Table(group) if name != "unique" && name != "when" => {
                     for (setting, value) in group {
                         writeln!(out, "{name}.{setting} = {value}")?;
                     }

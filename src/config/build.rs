@@ -10,7 +10,16 @@ use crate::{base::one_or_many::OneOrMany, policy::*};
 impl From<RouteTable> for Policy {
     fn from(table: RouteTable) -> Self {
         let RouteTable { key, compare, response, quota, recovery, .. } = table;
-        let error = |(code, ErrorTable { status, body })| (code, CustomError { status, body });
+        let error = |(code, ErrorTable { status, body, content_type })| {
+            (
+                code,
+                CustomError {
+                    status,
+                    body,
+                    content_type: content_type.and_then(|it| it.parse().ok()),
+                },
+            )
+        };
         let recovery = RecoveryPolicy {
             on_unknown: recovery.on_unknown,
             resend_after: recovery.resend_after.0,
@@ -28,6 +37,9 @@ impl From<RouteTable> for Policy {
         let shortest_hold =
             if recovery.may_resend() { 2 * recovery.resend_after } else { Duration::ZERO };
         Self {
+            when: table.when.map(Into::into).unwrap_or_default(),
+            protocol: table.protocol,
+            error_format: table.error_format,
             mode: table.mode,
             ttl: table.ttl.0,
             hold_ttl: table.hold_ttl.unwrap_or(table.ttl).0.max(shortest_hold),
@@ -47,6 +59,7 @@ impl From<RouteTable> for Policy {
             caller: table.caller.into(),
             compare: ComparePolicy {
                 edition: if compare.edition == 2 { Edition::Second } else { Edition::First },
+                visitor: compare.visitor,
                 host: compare.host,
                 ignore_cookies: compare.ignore_cookies,
                 body: compare.body,
@@ -60,7 +73,9 @@ impl From<RouteTable> for Policy {
             response: ResponsePolicy {
                 unknown: response.unknown,
                 release: response.release,
-                release_if: response.release_if.map(|condition| condition.field),
+                release_if: response.release_if.and_then(|it| it.build().ok()),
+                unknown_if: response.unknown_if.and_then(|it| it.build().ok()),
+                echo: response.echo.unwrap_or_default().0,
                 max_size: response.max_size,
                 replay_cookies: response.replay_cookies,
             },

@@ -18,6 +18,7 @@ const MAX_QUOTA: u64 = 1 << 52;
 
 pub fn defaults(policy: RouteTable) -> Result<RouteTable, Invalid> {
     require(policy.patterns.is_none(), "match", "belongs in a [[route]]")?;
+    require(policy.when.is_none(), "when", "belongs in a [[route]]")?;
     finish(policy, None)
 }
 
@@ -149,10 +150,34 @@ fn each_setting(policy: &RouteTable) -> Result<(), Invalid> {
         require(unique.success.iter().all(is_stored), "unique.success", cause)?;
         (unique.ttl.iter()).try_for_each(|&ttl| positive(ttl, "unique.ttl"))?;
     }
+    let ResponseTable { release_if, unknown_if, .. } = &policy.response;
+    for (conditions, setting) in
+        [(release_if, "response.release_if"), (unknown_if, "response.unknown_if")]
+    {
+        conditions.iter().try_for_each(|it| it.build().map(drop)).map_err(invalid(setting))?;
+    }
+    let has_group = policy.caller.extract.iter().all(|it| it.pattern.has_group());
+    require(
+        has_group,
+        "caller.extract.pattern",
+        "needs a group in parentheses, to say which part to take",
+    )?;
     for (code, format) in &policy.errors {
         let setting = format!("errors.{}", code.as_str());
         let is_final = (format.status).is_none_or(|status| (200..600).contains(&status));
         require(is_final, &format!("{setting}.status"), "must be from 200 to 599")?;
+        if let Some(media_type) = &format.content_type {
+            let is_text = format.body.as_ref().is_some_and(serde_json::Value::is_string);
+            let is_valid = is_text
+                && media_type.contains('/')
+                && media_type.parse::<http::HeaderValue>().is_ok();
+            require(
+                is_valid,
+                &format!("{setting}.content_type"),
+                "must be a media type, and needs a `body` that is a string",
+            )?;
+            continue;
+        }
         let checked = format.body.iter().try_for_each(check_error_body);
         checked.map_err(invalid(&format!("{setting}.body")))?;
     }
@@ -196,6 +221,11 @@ fn combination(policy: &RouteTable, pattern: Option<&Pattern>) -> Result<(), Inv
     require(
         !policy.note.iter().flatten().any(is_missing),
         "note",
+        "path.NAME needs a {NAME} in each `match` of the route",
+    )?;
+    require(
+        !policy.when.iter().flat_map(|it| &it.0).any(|(name, _)| is_missing(name)),
+        "when",
         "path.NAME needs a {NAME} in each `match` of the route",
     )?;
     let Some(lookup) = &recovery.lookup else {

@@ -8,12 +8,16 @@ use toml::{
     de::{DeTable, DeValue, Deserializer},
 };
 
-use super::{ConfigError, check::Invalid};
+use super::{ConfigError, check::Invalid, preset};
 
 /// The tables that a route overrides setting by setting. It replaces anything else whole.
 const GROUPS: [&str; 7] = ["key", "caller", "compare", "response", "quota", "recovery", "errors"];
 /// The settings that a route can turn off with `false`.
-pub const OPTIONAL: [&str; 12] = [
+pub const OPTIONAL: [&str; 16] = [
+    "preset",
+    "protocol",
+    "unknown_if",
+    "echo",
     "hold_ttl",
     "timeout",
     "body_type",
@@ -37,7 +41,7 @@ pub struct Document<'a> {
 type Node<'a> = Spanned<DeValue<'a>>;
 
 impl<'a> Document<'a> {
-    /// Parses the file, and gives each route whatever it leaves to `[defaults]`.
+    /// Parses the file, and gives each route whatever it leaves to its preset and to `[defaults]`.
     pub fn parse(text: &'a str, file: Option<&'a Path>) -> Result<Self, ConfigError> {
         let root = DeTable::new();
         let mut document = Self { text, file, root };
@@ -45,12 +49,17 @@ impl<'a> Document<'a> {
         document.root = parsed.into_inner();
 
         let defaults = document.root.get_mut("defaults").and_then(as_table).map(|defaults| {
+            let own = defaults.clone();
+            apply_preset(defaults);
             drop_turned_off(defaults);
-            defaults.clone()
+            own
         });
         if let Some(DeValue::Array(routes)) = document.root.get_mut("route").map(Node::get_mut) {
             for route in routes.iter_mut().filter_map(as_table) {
+                apply_preset(route);
                 defaults.iter().for_each(|defaults| inherit(route, defaults, &GROUPS));
+                // This one is that of `[defaults]`, if the route has none.
+                apply_preset(route);
                 drop_turned_off(route);
             }
         }
@@ -123,6 +132,23 @@ impl<'a> Document<'a> {
         let before = self.text.bytes().take(offset);
         before.filter(|&byte| byte == b'\n').count() + 1
     }
+}
+
+/// An unknown name is reported later, when the table is read.
+fn apply_preset(table: &mut DeTable<'_>) {
+    let Some(node) = table.get("preset") else { return };
+    let name = node.get_ref().as_str().and_then(|name| expand_text(name).ok());
+    if let Some(Ok(settings)) = name.as_deref().and_then(preset::settings).map(DeTable::parse) {
+        let mut settings = settings.into_inner();
+        settings.iter_mut().for_each(|(_, setting)| place_at(setting, &node.span()));
+        inherit(table, &settings, &GROUPS);
+    }
+}
+
+/// So that a fault in what a preset sets is blamed on the line that names it.
+fn place_at(node: &mut Node<'_>, span: &std::ops::Range<usize>) {
+    *node = Spanned::new(span.clone(), node.get_ref().clone());
+    as_table(node).into_iter().flat_map(|it| it.iter_mut()).for_each(|(_, it)| place_at(it, span));
 }
 
 fn inherit<'a>(table: &mut DeTable<'a>, base: &DeTable<'a>, groups: &[&str]) {

@@ -32,7 +32,10 @@ macro_rules! inline_table {
 mod build;
 mod check;
 mod check_route;
+mod condition;
 mod document;
+mod dotted;
+mod preset;
 #[cfg(test)]
 mod reference;
 mod route;

@@ -41,7 +41,8 @@ async fn the_error_reference_is_current() {
     let codes = &schema()["definitions"]["RouteTable"]["properties"]["errors"]["properties"];
     for name in codes.as_object().unwrap().keys() {
         let code: Code = serde_json::from_value(name.as_str().into()).unwrap();
-        let body = Refusal::from(code).to_response(&test_policy("")).into_body();
+        let body =
+            Refusal::from(code).to_response(&test_policy(""), &Default::default()).into_body();
         let body: Value =
             serde_json::from_slice(&body::read_whole(body, 4096).await.unwrap()).unwrap();
         let [title, detail] = ["title", "detail"].map(|field| body[field].as_str().unwrap());
@@ -65,7 +66,10 @@ fn the_metrics_reference_is_current() {
 
 /// One row for each setting in `table`, and in the tables within it.
 fn rows(schema: &Value, table: &Value, prefix: &str, out: &mut String) {
-    let Some(table) = definition(schema, table) else { return };
+    // Conditions nest without end, and docs/answers.md has them.
+    let Some(table) = definition(schema, table).filter(|_| !prefix.ends_with("_if.")) else {
+        return;
+    };
     for (name, setting) in table["properties"].as_object().into_iter().flatten() {
         if let Some(description) = setting["description"].as_str() {
             let is_required =

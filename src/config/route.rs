@@ -2,17 +2,18 @@
 //!
 //! The comments on settings become the JSON Schema and the configuration reference.
 
-use std::{borrow::Cow, collections::BTreeMap, num::NonZeroUsize};
+use std::{collections::BTreeMap, num::NonZeroUsize};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Secret, values::Period};
+use super::{Secret, condition::Conditions, dotted::Dotted, preset::Preset, values::Period};
 use crate::{
     base::{one_or_many::OneOrMany, outcome::Code},
     policy::{
-        BodyComparison, BodyType, Capture, FieldPath, FieldPattern, Header, HostComparison, Mode,
-        OnStoreError, OnUnknown, Pattern, Size, Statuses, Template, TextTemplate, ValueName,
+        BodyComparison, BodyType, ErrorFormat, FieldPath, FieldPattern, Header, HostComparison,
+        Mode, OnStoreError, OnUnknown, Pattern, Protocol, Regex, Size, Statuses, Template,
+        TextTemplate, ValueName, Wanted,
     },
 };
 section! {
@@ -22,6 +23,18 @@ section! {
         /// method; `{*rest}` matches a tail. Required in a route, and not allowed in `[defaults]`.
         #[serde(rename = "match")]
         patterns: Option<OneOrMany<Pattern>> = None,
+        /// Values that a request must also have, like `{ "query.action" = "order" }`: text, a list of
+        /// texts, or `true` for any. Routes may share a `match` if at most one lacks this.
+        when: Option<Dotted<ValueName, Wanted>> = None,
+        /// Settings that go between `[defaults]` and the route's own: `payment`, `webhook`, `form`,
+        /// `soap`, `graphql` or `jsonrpc`.
+        preset: Option<Preset> = None,
+        /// Reads requests as `soap`, `graphql` or `jsonrpc`: the operation joins the address, what
+        /// changes with each try is not compared, and GraphQL queries pass. The presets set it.
+        protocol: Option<Protocol> = None,
+        /// The shape of the proxy's own answers: `problem`, `soap11`, `soap12`, `soap` (as the
+        /// request), `graphql`, `jsonrpc` or `html`.
+        error_format: ErrorFormat = ErrorFormat::Problem,
         /// `enforce`; `observe` to forward everything and report what enforcing would catch; `off`.
         mode: Mode = Mode::Enforce,
         /// How long a record lasts from when it became `done`.
@@ -34,7 +47,8 @@ section! {
         note: Option<Vec<ValueName>> = None,
         /// In place of `upstream.timeout`. `upstream.late_timeout` is raised to it if need be.
         timeout: Option<Period> = None,
-        /// Reads the body as `json` or `form`, whatever its `Content-Type` says.
+        /// Reads the body as `json`, `xml` or `form`, whatever its `Content-Type` says.
+        /// `json_or_form` believes only the label of a form.
         body_type: Option<BodyType> = None,
         /// The largest guarded body, as sent and as decoded. At most 1GiB.
         max_body: Size = Size(32 << 20),
@@ -103,6 +117,9 @@ section! {
         /// With 2, keyless writes that differ in any way that is compared get their own records.
         /// With 1, some share a record and are refused. Changing it changes their addresses.
         edition: u8 = 1,
+        /// Compares all cookies, `User-Agent` and the client's address. A keyless request with no
+        /// cookie is then a duplicate only while the first is running.
+        visitor: bool = false,
         /// Request headers that must match too.
         headers: Vec<Header> = Vec::new(),
     }
@@ -116,8 +133,12 @@ section! {
             .chain(statuses(&[301, 307, 308, 401, 403, 405, 408, 412, 413, 415]))
             .chain(statuses(&[417, 419, 421, 425, 428, 429, 431]))
             .collect(),
-        /// Releases by what a JSON answer says, whatever its status.
-        release_if: Option<ReleaseIfTable> = None,
+        /// Releases by what the answer says. A condition on its text wins over `unknown`.
+        release_if: Option<Conditions> = None,
+        /// Leaves the record `unknown` by what the answer says. Wins over all else.
+        unknown_if: Option<Conditions> = None,
+        /// Fields of a replay, each with the field of the retry that it takes, like `{ id = "id" }`.
+        echo: Option<Dotted<FieldPath, FieldPath>> = None,
         /// The largest body that is stored. At most 64MiB.
         max_size: Size = Size(256 << 10),
         /// Whether `Set-Cookie` is stored and replayed.
@@ -150,6 +171,8 @@ section! {
         status: Option<u16> = None,
         /// Replaces the body. Its strings may use `{id}`, `{record}` and `{retry_after}`.
         body: Option<serde_json::Value> = None,
+        /// Sends a string `body` as it is, under this media type.
+        content_type: Option<String> = None,
     }
 }
 
@@ -168,7 +191,7 @@ inline_table! {
         /// One of `caller.headers`.
         pub header: Header,
         /// A regular expression. Where it matches, its first group stands for the header's value.
-        pub pattern: Capture,
+        pub pattern: Regex,
         /// Whether a gateway in front has checked the signature. If not, a retry with another
         /// signature gets only the first answer's status, and every 4xx is released.
         #[serde(default)]
@@ -184,11 +207,6 @@ inline_table! {
         pub audience: Audience,
         /// The claim that names the caller: its name, or a field path.
         pub claim: FieldPath,
-    }
-
-    pub struct ReleaseIfTable {
-        /// Releases if this field has a value other than `false`, `[]` or `{}`.
-        pub field: FieldPath,
     }
 
     pub struct UniqueTable {
@@ -217,7 +235,7 @@ inline_table! {
         pub status: u16,
         /// Fields of the found value and what they must equal, like `{ ref = "{body.ref}" }`.
         #[serde(default)]
-        pub verify: Verify,
+        pub verify: Dotted<FieldPath, TextTemplate>,
         /// Headers to send, such as a token for reading. Only on a route with one caller.
         #[serde(default)]
         pub headers: BTreeMap<String, Secret>,
@@ -234,49 +252,6 @@ pub struct DedupeByValue(pub(super) OneOrMany<OneOrMany<FieldPath>>);
 pub enum Audience {
     Named(String),
     Checked(bool),
-}
-
-/// Field paths, and what each must equal.
-#[derive(Clone, Default, PartialEq)]
-pub struct Verify(pub Vec<(FieldPath, TextTemplate)>);
-
-impl<'de> Deserialize<'de> for Verify {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut verify = Self::default();
-        let added = verify.add("", toml::Table::deserialize(deserializer)?);
-        added.map(|()| verify).map_err(serde::de::Error::custom)
-    }
-}
-
-impl Verify {
-    /// TOML reads a dotted name as tables within tables.
-    fn add(&mut self, prefix: &str, table: toml::Table) -> Result<(), String> {
-        for (name, value) in table {
-            let path = format!("{prefix}{name}");
-            match value {
-                toml::Value::Table(inner) => self.add(&format!("{path}."), inner)?,
-                toml::Value::String(text) => self.0.push((path.parse()?, text.parse()?)),
-                _ => return Err(format!("{path} must be text in quotes")),
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Serialize for Verify {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(path, expected)| (path, expected)))
-    }
-}
-
-impl JsonSchema for Verify {
-    fn schema_name() -> Cow<'static, str> {
-        "Verify".into()
-    }
-
-    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({ "type": "object" })
-    }
 }
 
 fn headers(names: &[&str]) -> Vec<Header> {

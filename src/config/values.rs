@@ -8,11 +8,13 @@ use serde::{
     de::{self, Visitor},
 };
 
+use super::{condition::Nothing, preset::Preset};
 use crate::{
     base::text::Secret,
     policy::{
-        BodyComparison, BodyType, Capture, FieldPath, FieldPattern, Header, HostComparison, Mode,
-        OnStoreError, OnUnknown, Pattern, Size, Statuses, Template, TextTemplate, ValueName,
+        BodyComparison, BodyType, ErrorFormat, FieldPath, FieldPattern, Header, HostComparison,
+        Mode, OnStoreError, OnUnknown, Pattern, Protocol, Regex, Size, Statuses, Template,
+        TextTemplate, ValueName,
     },
     record::SealingKey,
     telemetry::LogFormat,
@@ -63,7 +65,7 @@ from_text! {
     FieldPattern: "a field path like \"items.*.trace_id\"",
     ValueName: "a part of a request, like \"body.reference\" or \"header.X-Request-Id\"",
     TextTemplate: "text like \"{body.reference}\"",
-    Capture: "a regular expression with a group, like \"Credential=([^/,]+)\"",
+    Regex: "a regular expression, like \"Credential=([^/,]+)\"",
     Template: "a path on the upstream, like \"/orders?ref={body.ref}\"",
 }
 
@@ -102,7 +104,14 @@ from_words! {
     OnStoreError { Reject = "reject", Forward = "forward" }
     BodyComparison { Canonical = "canonical", Exact = "exact", Ignore = "ignore" }
     HostComparison { Separate = "separate", Ignore = "ignore" }
-    BodyType { Json = "json", Form = "form" }
+    BodyType { Json = "json", Xml = "xml", Form = "form", JsonOrForm = "json_or_form" }
+    Protocol { Soap = "soap", Graphql = "graphql", Jsonrpc = "jsonrpc" }
+    Preset { Payment = "payment", Webhook = "webhook", Form = "form", Soap = "soap", Graphql = "graphql", Jsonrpc = "jsonrpc" }
+    Nothing { Absent = "absent", Null = "null" }
+    ErrorFormat {
+        Problem = "problem", Soap11 = "soap11", Soap12 = "soap12", Soap = "soap",
+        Graphql = "graphql", Jsonrpc = "jsonrpc", Html = "html"
+    }
     OnUnknown { Hold = "hold", ResendIfAbsent = "resend_if_absent", Resend = "resend" }
     HostHeader { Preserve = "preserve", Upstream = "upstream" }
     LogFormat { Text = "text", Json = "json" }
@@ -255,11 +264,12 @@ impl TryFrom<StatusText> for Statuses {
             StatusText::Number(number) => number.to_string(),
             StatusText::Text(text) => text.trim().to_lowercase(),
         };
-        let bound = |digits| text.replace("xx", digits).parse::<u16>();
-        match (bound("00"), bound("99")) {
-            (Ok(first @ 200..), Ok(last @ ..600)) => Ok(Self(first..=last)),
+        let bound = |text: &str, digits| text.trim().replace("xx", digits).parse::<u16>();
+        let (first, last) = text.split_once('-').unwrap_or((&text, &text));
+        match (bound(first, "00"), bound(last, "99")) {
+            (Ok(first @ 200..), Ok(last @ ..600)) if first <= last => Ok(Self(first..=last)),
             _ => Err(format!(
-                "{text:?} is neither a status from 200 to 599 nor a class like \"5xx\""
+                "{text:?} is neither a status from 200 to 599 nor a class like \"5xx\" or a range like \"504-599\""
             )),
         }
     }
@@ -269,7 +279,10 @@ impl From<Statuses> for StatusText {
     fn from(Statuses(range): Statuses) -> Self {
         match range.into_inner() {
             (first, last) if first == last => Self::Number(first),
-            (first, _) => Self::Text(format!("{}xx", first / 100)),
+            (first, last) if first % 100 == 0 && last == first + 99 => {
+                Self::Text(format!("{}xx", first / 100))
+            }
+            (first, last) => Self::Text(format!("{first}-{last}")),
         }
     }
 }

@@ -42,20 +42,27 @@ pub async fn admit<'g, S: Store, U: Upstream>(
     request: &HeaderMap,
 ) -> Result<Admission<'g, S, U>, StoreError> {
     let (ledger, wait_until) = (&guard.ledger, Instant::now() + write.policy().wait);
+    let mut has_met_open = false;
     for round in 0..MAX_ROUNDS {
         let token = ledger.new_token();
         let record = Record::claim(write, token, guard.options.lease, ledger.now(), &ledger.sealer);
         let (claim, put) = Claim::propose(guard, write.id, token, record);
-        let found = match ledger.insert::<Record>(address(write.id), put).await {
-            Ok(Some(found)) if !found.value.is_open_under(token) => found.value,
-            Ok(_) => return Ok(Admission::Claimed(claim)),
-            Err(StoreError::Unreadable) => return Err(StoreError::Unreadable),
-            Err(error) => {
-                return Ok(Admission::Unclaimed(Unclaimed::new(claim, &error, round > 0)));
-            }
-        };
+        let Versioned { value: found, revision } =
+            match ledger.insert::<Record>(address(write.id), put).await {
+                Ok(Some(found)) if !found.value.is_open_under(token) => found,
+                Ok(_) => return Ok(Admission::Claimed(claim)),
+                Err(StoreError::Unreadable) => return Err(StoreError::Unreadable),
+                Err(error) => {
+                    return Ok(Admission::Unclaimed(Unclaimed::new(claim, &error, round > 0)));
+                }
+            };
         if round == 0 && write.is_for_another_site(&found.meta().fingerprint) {
             guard.report_gap(write, Gap::OtherHost);
+        }
+        has_met_open |= found.answer().is_none();
+        if !has_met_open && found.apply(Event::Superseded(write)) == Ok(None) {
+            Box::pin(ledger.swap(address(write.id), revision, None)).await?;
+            continue;
         }
         // A replay needs no second round trip. An open record does, to learn its age.
         let admission = match (found.answer(), record::decide(&found, write, request, None)) {

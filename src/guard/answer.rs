@@ -6,17 +6,20 @@ use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode, header::CONTENT_LENGTH};
 use tokio::time::{Instant, timeout_at};
 
-use self::body::spool::{ReceiveError, Spool};
+use self::body::{
+    coding::Coding,
+    spool::{ReceiveError, Spool},
+};
 use super::{Buffered, Reply, Streaming, claim::Claim};
 use crate::{
     base::{
-        body::{self, Body, MAX_JSON, Source, coding::searchable},
+        body::{self, Body, MAX_JSON, Source},
         headers,
         outcome::{Code, Outcome},
     },
     ledger::references,
-    record::{AttemptOutcome, is_released_by, outcome_of_status},
-    request::Write,
+    record::{AttemptOutcome, outcome_of_answer, outcome_of_status},
+    request::{Write, as_utf8},
     store::Store,
     upstream::Upstream,
 };
@@ -40,17 +43,22 @@ pub async fn read(
     deadline: Instant,
     streaming: Streaming,
 ) -> (AttemptOutcome<Received>, Reply) {
-    let released =
-        |response| (AttemptOutcome::Released, Reply::Forwarded(Outcome::Released, response));
-    if let Some(outcome) = outcome_of_status(write, response.status()) {
-        response.extensions_mut().insert(streaming);
-        return match outcome {
-            AttemptOutcome::Released => released(response),
-            _ => (outcome, Reply::Forwarded(Outcome::Error(Code::OutcomeUnknown), response)),
-        };
-    }
     let policy = &write.policy().response;
-    let is_searched = policy.release_if.is_some() || write.reference.is_some();
+    let unstored = |outcome, response| {
+        let counted = if matches!(outcome, AttemptOutcome::Released) {
+            Outcome::Released
+        } else {
+            Outcome::Error(Code::OutcomeUnknown)
+        };
+        (outcome, Reply::Forwarded(counted, response))
+    };
+    if let Some(outcome) =
+        outcome_of_status(write, response.status()).filter(|_| !policy.has_conditions())
+    {
+        response.extensions_mut().insert(streaming);
+        return unstored(outcome, response);
+    }
+    let is_searched = policy.has_conditions() || write.reference.is_some();
     let limit = (policy.max_size.0).max(if is_searched { MAX_JSON } else { 0 });
 
     let (mut head, mut rest) = response.into_parts();
@@ -81,12 +89,14 @@ pub async fn read(
     if is_searched {
         let link = write.reference.as_ref().filter(|link| link.is_success(head.status));
         let mut search = Box::pin(search(spool, &head.headers, whole.as_ref()));
-        let json = claim.renew_while(search.as_mut()).await.unwrap_or_default();
+        let json = claim.renew_while(search.as_mut()).await.flatten();
         drop(search);
-        if is_released_by(write, &json) {
-            return released(Response::from_parts(head, body));
+        if let Some(outcome) = outcome_of_answer(write, head.status, json.as_deref()) {
+            return unstored(outcome, Response::from_parts(head, body));
         }
-        created_id = link.map_or(created_id, |link| references::created_id(write.id, link, &json));
+        created_id = link.map_or(created_id, |link| {
+            references::created_id(write.id, link, &json.unwrap_or_default())
+        });
     }
     let kept = whole.filter(|content| content.size() <= policy.max_size.0);
     let received =
@@ -95,14 +105,20 @@ pub async fn read(
     (AttemptOutcome::Answered(received), reply)
 }
 
-/// The decoded body, to look for a field in at once. Empty if it is missing, damaged or too large.
-pub async fn search(spool: &Spool, headers: &HeaderMap, content: Option<&Buffered>) -> Bytes {
-    let Some(content) = content.filter(|content| content.size() <= MAX_JSON) else {
-        return Bytes::new();
-    };
+/// The decoded body, to look into at once. `None` if it is missing, damaged or too large.
+pub async fn search(
+    spool: &Spool,
+    headers: &HeaderMap,
+    content: Option<&Buffered>,
+) -> Option<Bytes> {
+    let content = content.filter(|content| content.size() <= MAX_JSON)?;
     let _reservation = match content.in_memory() {
         Some(_) => None,
         None => spool.memory.for_work(content.size(), 2).await.ok(),
     };
-    searchable(headers, content.load().await.ok().as_ref())
+    let decoded = match content.load().await.ok()? {
+        empty if empty.is_empty() => empty,
+        content => Coding::of(headers).decode(&content, MAX_JSON)?,
+    };
+    Some(as_utf8(headers, decoded))
 }

@@ -28,10 +28,12 @@ use crate::{
     base::{
         BoxError,
         body::{
-            Body,
+            Body, MAX_JSON,
+            coding::Coding,
             spool::{Buffered, Spool},
         },
         digest::{CallId, RecordId},
+        headers,
         outcome::{Code, Outcome, Refusal},
         sync::{SingleFlight, pinned},
     },
@@ -97,7 +99,15 @@ pub struct Streaming(pub Duration);
 impl Replay {
     fn new(write: &Write, record: &Record, answer: Answer, recovered: bool) -> Self {
         let may_see = write.may_see_answer(&record.meta().fingerprint);
-        let answer = if may_see { answer } else { answer.status_only() };
+        let mut answer = if may_see { answer } else { answer.status_only() };
+        if !write.echo.is_empty()
+            && let Some(decoded) =
+                answer.body.as_ref().and_then(|it| Coding::of(&answer.headers).decode(it, MAX_JSON))
+            && let Some(echoed) = write.echo.apply(&answer.headers, &decoded)
+        {
+            headers::forget_encoding(&mut answer.headers);
+            answer.body = Some(echoed.into());
+        }
         Self { answer, recovered, original: record.call() }
     }
 }

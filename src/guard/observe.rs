@@ -14,7 +14,7 @@ use crate::{
         headers,
         outcome::{Code, Outcome, Refusal},
     },
-    record::{AttemptOutcome, Record, is_released_by, outcome_of_status},
+    record::{AttemptOutcome, Record, outcome_of_answer, outcome_of_status},
     request::{Comparison, Write},
     store::{Address, Put, Space, Store},
     upstream::Upstream,
@@ -62,12 +62,9 @@ async fn would_release(
     response: &mut Response<Body>,
     time_limit: Duration,
 ) -> bool {
-    if let Some(outcome) = outcome_of_status::<()>(write, response.status()) {
-        return outcome == AttemptOutcome::Released;
-    }
-    if write.policy().response.release_if.is_none() || headers::is_event_stream(response.headers())
-    {
-        return false;
+    let (status, released) = (response.status(), Some(AttemptOutcome::<()>::Released));
+    if !write.policy().response.has_conditions() || headers::is_event_stream(response.headers()) {
+        return outcome_of_status(write, status) == released;
     }
     let (mut rest, mut receiver) = (std::mem::take(response.body_mut()), spool.for_answer());
     let received = timeout(time_limit, receiver.receive(&mut rest, MAX_JSON, time_limit)).await;
@@ -79,5 +76,9 @@ async fn would_release(
         _ => body::chain(content.into_body(), rest),
     };
     let headers = response.headers().clone();
-    is_released_by(write, &answer::search(spool, &headers, whole.as_ref()).await)
+    outcome_of_answer(
+        write,
+        status,
+        answer::search(spool, &headers, whole.as_ref()).await.as_deref(),
+    ) == released
 }

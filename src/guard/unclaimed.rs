@@ -13,7 +13,7 @@ use crate::{
         body::spool::Buffered,
         outcome::{Code, Outcome},
     },
-    record::{AttemptOutcome, outcome_of_status},
+    record::{AttemptOutcome, outcome_of_answer},
     request::Write,
     store::{Store, StoreError},
     upstream::{Purpose, Upstream},
@@ -46,7 +46,7 @@ impl<'g, S: Store, U: Upstream> Unclaimed<'g, S, U> {
         };
         let did_nothing = match &reply {
             Reply::Forwarded(_, it) => {
-                outcome_of_status::<()>(write, it.status()) == Some(AttemptOutcome::Released)
+                outcome_of_answer::<()>(write, it.status(), None) == Some(AttemptOutcome::Released)
             }
             Reply::Refused(it) => {
                 matches!(it.code, Code::StoreUnavailable | Code::UpstreamUnreachable)

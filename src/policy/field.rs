@@ -19,6 +19,10 @@ impl FieldPattern {
 }
 
 impl FieldPath {
+    pub(super) fn known(path: &str) -> Self {
+        Self(FieldPattern(path.into()))
+    }
+
     pub fn pattern(&self) -> &FieldPattern {
         &self.0
     }

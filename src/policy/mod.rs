@@ -1,30 +1,40 @@
 //! What a route does with a write, as checked types. `config` builds them from the file, and
 //! documents each setting.
 
+mod condition;
 mod field;
 pub mod path;
 mod pattern;
+mod protocol;
 mod select;
 mod template;
 mod units;
 mod value;
+mod when;
+mod xml_tree;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 
 pub use self::{
+    condition::{Condition, Evidence, Fit, Test},
     field::{FieldPath, FieldPattern},
     pattern::{Frame, Pattern, Segment},
-    select::{Selected, is_set, scalar_text, select},
+    protocol::{KNOWN, Protocol},
+    select::{Document, Followed, Selected, is_set, scalar_text, select},
     template::{Placeholder, Template, TextTemplate},
-    units::{Capture, Header, Size, Statuses},
+    units::{Header, Regex, Size, Statuses},
     value::ValueName,
+    when::{Wanted, When},
 };
 use crate::base::outcome::Code;
 
 #[derive(Clone, PartialEq)]
 pub struct Policy {
+    pub when: When,
+    pub protocol: Option<Protocol>,
+    pub error_format: ErrorFormat,
     pub mode: Mode,
     pub ttl: Duration,
     /// How long an unknown record lasts.
@@ -88,7 +98,7 @@ pub struct CallerPolicy {
 #[derive(Clone, PartialEq)]
 pub struct Extract {
     pub header: Header,
-    pub pattern: Capture,
+    pub pattern: Regex,
     /// Whether something in front has checked the signature.
     pub verified: bool,
 }
@@ -121,6 +131,7 @@ pub struct JwtPolicy {
 #[derive(Clone, PartialEq)]
 pub struct ComparePolicy {
     pub edition: Edition,
+    pub visitor: bool,
     pub host: Option<HostComparison>,
     /// Names, in which `*` stands for any text.
     pub ignore_cookies: Vec<String>,
@@ -157,15 +168,32 @@ pub enum HostComparison {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BodyType {
     Json,
+    Xml,
     Form,
+    /// JSON, unless it is labelled as a form or an upload.
+    JsonOrForm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorFormat {
+    Problem,
+    Soap11,
+    Soap12,
+    /// The version of the request.
+    Soap,
+    Graphql,
+    Jsonrpc,
+    Html,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct ResponsePolicy {
     pub unknown: Vec<Statuses>,
     pub release: Vec<Statuses>,
-    /// The field of an answer that releases its key by being set.
-    pub release_if: Option<FieldPath>,
+    pub release_if: Option<Condition>,
+    pub unknown_if: Option<Condition>,
+    /// Fields of a replay, and the field of the retry that each takes.
+    pub echo: Vec<(FieldPath, FieldPath)>,
     pub max_size: Size,
     pub replay_cookies: bool,
 }
@@ -219,25 +247,59 @@ pub struct RecoveryLookup {
 pub struct CustomError {
     pub status: Option<u16>,
     pub body: Option<serde_json::Value>,
+    /// With one, `body` is text that is sent as it is.
+    pub content_type: Option<HeaderValue>,
 }
 
 impl Policy {
-    /// Every field of a request's body whose value is needed.
-    pub fn fields_read(&self) -> impl Iterator<Item = &FieldPath> {
+    /// Every part of a request that a setting names.
+    pub fn values_read(&self) -> impl Iterator<Item = &ValueName> {
         let placeholders = self.recovery.lookup.iter().flat_map(RecoveryLookup::placeholders);
         let in_lookup = placeholders.filter_map(|placeholder| match placeholder {
-            Placeholder::Request(ValueName::Body(path)) => Some(path),
+            Placeholder::Request(name) => Some(name),
             _ => None,
         });
-        let noted = self.note.iter().filter_map(|name| match name {
+        in_lookup.chain(&self.note).chain(self.when.0.iter().map(|(name, _)| name))
+    }
+
+    /// Every field of a request's body that a setting names.
+    pub fn fields_named(&self) -> impl Iterator<Item = &FieldPath> {
+        let named = self.values_read().filter_map(|name| match name {
             ValueName::Body(path) => Some(path),
+            _ => None,
+        });
+        self.fields_counted().chain(named)
+    }
+
+    /// Those that the first release's settings read, each as often as they do.
+    pub fn fields_counted(&self) -> impl Iterator<Item = &FieldPath> {
+        let placeholders = self.recovery.lookup.iter().flat_map(|lookup| lookup.get.placeholders());
+        let in_lookup = placeholders.filter_map(|placeholder| match placeholder {
+            Placeholder::Request(ValueName::Body(path)) => Some(path),
             _ => None,
         });
         (self.key.field.iter())
             .chain(self.dedupe_by.iter().flat_map(|fields| &fields.0).flatten())
             .chain(self.unique.iter().map(|unique| &unique.field))
             .chain(in_lookup)
-            .chain(noted)
+    }
+
+    /// Every field of a request's body whose value is needed.
+    pub fn fields_read(&self) -> impl Iterator<Item = &FieldPath> {
+        (self.fields_named())
+            .chain(self.response.echo.iter().map(|(_, source)| source))
+            .chain(self.protocol.into_iter().flat_map(|it| it.fields_read()).map(|path| path as _))
+            .chain((self.error_format == ErrorFormat::Jsonrpc).then(|| &KNOWN.id))
+    }
+
+    /// Whether its `when` cannot be judged by a request's head alone.
+    pub fn when_needs_body(&self) -> bool {
+        self.when.0.iter().any(|(name, _)| self.is_in_body(name))
+    }
+
+    pub fn is_in_body(&self, name: &ValueName) -> bool {
+        matches!(name, ValueName::Body(_) | ValueName::Mutation)
+            || (*name == ValueName::Key && self.key.field.is_some())
     }
 
     /// Whether both policies give every request the same address and fingerprint.
@@ -255,7 +317,22 @@ impl Policy {
         let unique = (self.unique.as_ref()).map(|unique| (&unique.name, &unique.field));
         let key = (&self.key.headers, &self.key.field, &self.dedupe_by);
         let extract = extract.as_ref().map(|extract| (&extract.header, &extract.pattern));
-        (headers, cookies, extract, named_by, key, self.body_type, &self.compare, unique)
+        (
+            headers,
+            cookies,
+            extract,
+            named_by,
+            key,
+            (self.body_type, &self.when, self.protocol),
+            &self.compare,
+            unique,
+        )
+    }
+}
+
+impl ResponsePolicy {
+    pub fn has_conditions(&self) -> bool {
+        self.release_if.is_some() || self.unknown_if.is_some()
     }
 }
 

@@ -1,23 +1,40 @@
-//! Follows a field path into JSON that the upstream wrote, keeping the text that it finds.
+//! Follows a field path into JSON or XML that the upstream wrote, keeping the text that it finds.
 
-use std::collections::HashMap;
+use std::{borrow::Cow, collections::HashMap};
 
 use serde_json::value::RawValue;
 
-use super::FieldPath;
+use super::{FieldPath, xml_tree};
 use crate::base::number::Number;
 
 #[derive(Debug)]
 pub enum Selected<'a> {
-    Found(&'a RawValue),
+    Found(Cow<'a, RawValue>),
     /// The document says that there is nothing: `null` or `[]`, at the path or on the way to it.
     Absent,
-    /// The document is not JSON, or not of the shape that the path expects.
+    /// The document is neither JSON nor XML, or not of the shape that the path expects.
     Unclear,
 }
 
+/// A body that the upstream wrote.
+pub enum Document<'a> {
+    Json(&'a RawValue),
+    Xml(serde_json::Value),
+    Other,
+}
+
+/// Where a path ends.
+pub enum Followed<'a> {
+    /// As JSON, whatever the document is.
+    Value(Cow<'a, RawValue>),
+    /// On the way there is `null`, an empty array or an empty element.
+    Empty,
+    Missing,
+    Unreadable,
+}
+
 impl<'a> Selected<'a> {
-    pub fn found(self) -> Option<&'a RawValue> {
+    pub fn found(self) -> Option<Cow<'a, RawValue>> {
         match self {
             Self::Found(value) => Some(value),
             Self::Absent | Self::Unclear => None,
@@ -26,22 +43,41 @@ impl<'a> Selected<'a> {
 }
 
 /// The value at `path`, or the whole document without one.
-pub fn select<'a>(json: &'a [u8], path: Option<&FieldPath>) -> Selected<'a> {
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-    let mut steps = path.into_iter().flat_map(|path| path.pattern().steps());
-    let mut next: Option<&RawValue> = serde_json::from_slice(json).ok();
-    while let Some(value) = next {
-        let text = value.get();
-        if text == "null" || is_empty(text, '[') {
-            return Selected::Absent;
+pub fn select<'a>(body: &'a [u8], path: Option<&FieldPath>) -> Selected<'a> {
+    match Document::parse(body).follow(path) {
+        Followed::Value(value) if value.get() == "null" || is_empty(value.get(), '[') => {
+            Selected::Absent
         }
-        next = match steps.next() {
-            None if text == r#""""# => None,
-            None => return Selected::Found(value),
-            Some(step) => child(text, step),
-        };
+        Followed::Value(value) if value.get() != r#""""# => Selected::Found(value),
+        Followed::Empty => Selected::Absent,
+        _ => Selected::Unclear,
     }
-    Selected::Unclear
+}
+
+impl<'a> Document<'a> {
+    pub fn parse(body: &'a [u8]) -> Self {
+        match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
+            Ok(json) => Self::Json(json),
+            Err(_) => xml_tree::parse(body).map_or(Self::Other, Self::Xml),
+        }
+    }
+
+    pub fn follow(&self, path: Option<&FieldPath>) -> Followed<'a> {
+        let steps = path.into_iter().flat_map(|path| path.pattern().steps());
+        let mut value = match self {
+            Self::Json(root) => *root,
+            Self::Xml(root) => return xml_tree::follow(root, steps),
+            Self::Other => return Followed::Unreadable,
+        };
+        for step in steps {
+            if value.get() == "null" || is_empty(value.get(), '[') {
+                return Followed::Empty;
+            }
+            let Some(child) = child(value.get(), step) else { return Followed::Missing };
+            value = child;
+        }
+        Followed::Value(Cow::Borrowed(value))
+    }
 }
 
 fn child<'a>(parent: &'a str, step: &str) -> Option<&'a RawValue> {
@@ -59,9 +95,11 @@ fn is_empty(text: &str, bracket: char) -> bool {
     inside.is_some_and(|inside| inside.trim_start().len() == 1)
 }
 
-/// Whether a found value is something other than `false` or `{}`.
+/// Whether it is a value, and one other than `false`, `[]` or `{}`.
 pub fn is_set(value: &RawValue) -> bool {
-    value.get() != "false" && !is_empty(value.get(), '{')
+    !["false", "null", r#""""#].contains(&value.get())
+        && !is_empty(value.get(), '{')
+        && !is_empty(value.get(), '[')
 }
 
 /// A string or a number as text, spelled as the same value in a request would be.
@@ -75,6 +113,22 @@ pub fn scalar_text(value: &RawValue) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn xml_is_followed_by_local_names_attributes_and_numbers() {
+        let xml =
+            r#"<a:r xmlns:a="urn:a"><i n="1">x</i><i><k>2</k><k>3</k></i><none count="0"/></a:r>"#;
+        let at = |path: &str| match select(xml.as_bytes(), Some(&path.parse().unwrap())) {
+            Selected::Found(value) => value.get().to_owned(),
+            other => format!("{other:?}"),
+        };
+        let paths =
+            ["r.i.0", "r.0.i.0.@n", "r.i.1", "r.i.1.k.1", "r.none.item.0", "r.other", "r.i.k"];
+        assert_eq!(
+            paths.map(at),
+            [r#""x""#, r#""1""#, r#"{"k":["2","3"]}"#, r#""3""#, "Absent", "Unclear", "Unclear"]
+        );
+    }
 
     #[test]
     fn only_null_and_an_empty_array_mean_absent() {
@@ -91,6 +145,8 @@ mod tests {
             (r#"{"items": [""]}"#, "Unclear"),
             (r#"{"items": "none"}"#, "Unclear"),
             ("<html>", "Unclear"),
+            ("<items> 7 </items>", r#""7""#),
+            ("<!DOCTYPE items><items>7</items>", "Unclear"),
             ("", "Unclear"),
         ] {
             let found = match select(json.as_bytes(), Some(&path)) {

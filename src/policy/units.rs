@@ -47,7 +47,7 @@ impl fmt::Display for Header {
     }
 }
 
-/// One status such as `429`, or a class such as `5xx`.
+/// One status such as `429`, a class such as `5xx`, or a range such as `504-599`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Statuses(pub RangeInclusive<u16>);
 
@@ -57,38 +57,41 @@ impl Statuses {
     }
 }
 
-/// A regular expression with a group.
 #[derive(Clone, Debug)]
-pub struct Capture(regex_lite::Regex);
+pub struct Regex(regex_lite::Regex);
 
-impl Capture {
+impl Regex {
+    pub fn is_match(&self, text: &str) -> bool {
+        self.0.is_match(text)
+    }
+
+    pub fn has_group(&self) -> bool {
+        self.0.captures_len() > 1
+    }
+
     /// What the first group matches, unless that is nothing.
     pub fn find<'t>(&self, text: &'t str) -> Option<&'t str> {
         Some(self.0.captures(text)?.get(1)?.as_str()).filter(|found| !found.is_empty())
     }
 }
 
-impl FromStr for Capture {
+impl FromStr for Regex {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match regex_lite::Regex::new(text) {
-            Ok(regex) if regex.captures_len() > 1 => Ok(Self(regex)),
-            Ok(_) => {
-                Err(format!("{text:?} needs a group in parentheses, to say which part to take"))
-            }
-            Err(error) => Err(format!("{text:?} is not a regular expression: {error}")),
-        }
+        regex_lite::Regex::new(text)
+            .map(Self)
+            .map_err(|error| format!("{text:?} is not a regular expression: {error}"))
     }
 }
 
-impl PartialEq for Capture {
+impl PartialEq for Regex {
     fn eq(&self, other: &Self) -> bool {
         self.0.as_str() == other.0.as_str()
     }
 }
 
-impl fmt::Display for Capture {
+impl fmt::Display for Regex {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }

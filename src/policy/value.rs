@@ -14,6 +14,8 @@ pub enum ValueName {
     Path(String),
     Host,
     Key,
+    /// The root fields of a GraphQL mutation.
+    Mutation,
 }
 
 impl FromStr for ValueName {
@@ -28,11 +30,12 @@ impl FromStr for ValueName {
             ("header", Some(name)) => name.parse().map(Self::Header),
             ("cookie", Some(name)) => Ok(Self::Cookie(name.into())),
             ("path", Some(name)) => Ok(Self::Path(name.into())),
+            ("graphql", Some("mutation")) => Ok(Self::Mutation),
             ("host", None) if name.is_none() => Ok(Self::Host),
             ("key", None) if name.is_none() => Ok(Self::Key),
             _ => Err(format!(
                 "{text:?} names no part of a request; write body.PATH, query.NAME, header.NAME, \
-                 cookie.NAME, path.NAME, host or key"
+                 cookie.NAME, path.NAME, graphql.mutation, host or key"
             )),
         }
     }
@@ -46,6 +49,7 @@ impl fmt::Display for ValueName {
             Self::Header(name) => write!(f, "header.{name}"),
             Self::Cookie(name) => write!(f, "cookie.{name}"),
             Self::Path(name) => write!(f, "path.{name}"),
+            Self::Mutation => f.write_str("graphql.mutation"),
             Self::Host => f.write_str("host"),
             Self::Key => f.write_str("key"),
         }

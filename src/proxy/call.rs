@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header::ACCEPT_ENCODING};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Proxy, cors::LookupReply, intake::Rejection, read_on, replay};
+use super::{Dialect, Proxy, cors::LookupReply, intake::Rejection, read_on, replay};
 use crate::{
     base::{
         body,
@@ -27,6 +27,7 @@ pub struct Call {
     pub id: CallId,
     pub started: Instant,
     pub identity: Option<(RecordId, CallerId, Digest)>,
+    pub dialect: Dialect,
     pub ticket: Option<Ticket>,
     accept_encoding: Vec<HeaderValue>,
     /// `traceparent` and `X-Request-Id`.
@@ -53,6 +54,7 @@ impl Call {
             started,
             identity: None,
             ticket: None,
+            dialect: Dialect::of(&matched.route.policy, request, None),
             accept_encoding: request.get_all(ACCEPT_ENCODING).iter().cloned().collect(),
             trace: ["traceparent", "x-request-id"].map(logged),
             sender: Some(sender),
@@ -101,7 +103,11 @@ impl Client for Call {
                 if it.code == Code::OutcomeUnknown && it.record.is_some() {
                     self.proxy.metrics.held.inc();
                 }
-                (Outcome::Error(it.code), None, it.to_response(&self.matched.route.policy))
+                (
+                    Outcome::Error(it.code),
+                    None,
+                    it.to_response(&self.matched.route.policy, &self.dialect),
+                )
             }
         };
         let Proxy { metrics, options, .. } = &*self.proxy;

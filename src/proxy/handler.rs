@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use super::{
-    MAX_HEAD, Proxy,
+    Dialect, MAX_HEAD, Proxy,
     call::Call,
     cors::Cors,
     forwarding::{self, Peer},
@@ -99,8 +99,10 @@ pub fn handle(
 
     let routes = proxy.routes.load();
     let cors = Cors::of(&proxy.options.cors_origins, &routes, &request);
-    let matched = method.and_then(|it| routes.select(it, request.uri().path(), request.headers()));
-    let is_guarded = matched.as_ref().is_some_and(|it| may_be_guarded(it, request.headers()));
+    let matched = method.and_then(|it| routes.select(it, request.uri(), request.headers()));
+    let is_guarded = matched.as_ref().is_some_and(|it| {
+        it.route.policy.when_needs_body() || may_be_guarded(it, request.headers())
+    });
     // A tunnel has no answer to store.
     let is_upgrade = wants_upgrade && !is_guarded;
     if wants_upgrade && is_guarded {
@@ -111,11 +113,13 @@ pub fn handle(
     let flow = match matched {
         _ if head_size > MAX_HEAD => Flow::HeadTooLarge,
         Some(matched) if is_guarded => {
-            let mode = matched.route.policy.mode;
+            let (mode, needs_body) =
+                (matched.route.policy.mode, matched.route.policy.when_needs_body());
             let (call, answer) = Call::new(proxy.clone(), matched, request.headers(), started);
             let work: Pin<Box<dyn Future<Output = ()> + Send>> = match mode {
-                Mode::Observe => pinned(|| observe(call, request)),
-                _ => pinned(|| enforce(call, request)),
+                _ if needs_body => pinned(|| choose_route(call, Intake::new(request))),
+                Mode::Observe => pinned(|| observe(call, Intake::new(request))),
+                _ => pinned(|| enforce(call, Intake::new(request))),
             };
             Flow::Guarded(Guarded { work: Some(work), answer })
         }
@@ -134,8 +138,9 @@ pub fn handle(
                 bare(StatusCode::NOT_IMPLEMENTED)
             }
             Flow::Through(route, request) => {
+                let dialect = Dialect::of(&route.policy, request.headers(), None);
                 let forwarded = pass::forward(&proxy, &route, request, upgrade).await;
-                pass::conclude(&proxy, &route, forwarded, started)
+                pass::conclude(&proxy, &route, &dialect, forwarded, started)
             }
         };
         if let Some(cors) = cors {
@@ -163,8 +168,25 @@ fn may_be_guarded(matched: &Matched, request: &HeaderMap) -> bool {
     *mode != Mode::Off && (looks_further || Key::is_in(request, key))
 }
 
-async fn enforce(mut call: Call, request: Request<Body>) {
-    let (proxy, mut intake) = (call.proxy.clone(), Intake::new(request));
+/// Reads the body to find which route takes a request.
+async fn choose_route(mut call: Call, mut intake: Intake) {
+    let chosen = intake.choose_route(&mut call).await;
+    let is_guarded = may_be_guarded(&call.matched, intake.headers());
+    match (chosen, call.matched.route.policy.mode) {
+        (Ok(true), Mode::Enforce) if is_guarded => Box::pin(enforce(call, intake)).await,
+        (Ok(true), Mode::Observe) if is_guarded => Box::pin(observe(call, intake)).await,
+        (Err(rejection), mode)
+            if mode != Mode::Observe || matches!(rejection, Rejection::Broken) =>
+        {
+            call.reject(rejection);
+            intake.discard();
+        }
+        _ => pass_keyless(call, intake).await,
+    }
+}
+
+async fn enforce(mut call: Call, mut intake: Intake) {
+    let proxy = call.proxy.clone();
     match intake.examine(&mut call).await {
         Ok(Some(write)) if call.ticket.is_none() => {
             let request = intake.into_buffered();
@@ -180,16 +202,22 @@ async fn enforce(mut call: Call, request: Request<Body>) {
     }
 }
 
-/// For a write that turned out to have no key in its body.
+/// For a request that its body has shown to need no guarding.
 async fn pass_keyless(mut call: Call, intake: Intake) {
     call.ticket = None;
     let forwarded =
         pass::forward(&call.proxy, &call.matched.route, intake.into_streaming(), None).await;
-    call.send(pass::conclude(&call.proxy, &call.matched.route, forwarded, call.started));
+    call.send(pass::conclude(
+        &call.proxy,
+        &call.matched.route,
+        &call.dialect,
+        forwarded,
+        call.started,
+    ));
 }
 
-async fn observe(mut call: Call, request: Request<Body>) {
-    let (proxy, mut intake) = (call.proxy.clone(), Intake::new(request));
+async fn observe(mut call: Call, mut intake: Intake) {
+    let proxy = call.proxy.clone();
     let examined = intake.examine(&mut call).await;
     if let Ok(None) = examined {
         return pass_keyless(call, intake).await;
@@ -211,7 +239,7 @@ async fn observe(mut call: Call, request: Request<Body>) {
     let reply = match (caught, forwarded) {
         (caught, Ok(response)) => Reply::Forwarded(caught.unwrap_or(Outcome::Passed), response),
         (Some(caught), Err(refusal)) => {
-            Reply::Forwarded(caught, refusal.to_response(&route.policy))
+            Reply::Forwarded(caught, refusal.to_response(&route.policy, &call.dialect))
         }
         (None, Err(refusal)) => Reply::Refused(refusal),
     };

@@ -4,14 +4,14 @@ use std::{fmt, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
-    Request, Response,
+    HeaderMap, Request, Response,
     header::{CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING},
     request::Parts,
 };
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
 
-use super::{Proxy, call::Call, forwarding::CHUNKED};
+use super::{Dialect, Proxy, call::Call, forwarding::CHUNKED};
 use crate::{
     base::{
         body,
@@ -22,7 +22,7 @@ use crate::{
         outcome::{Code, Refusal},
     },
     caller::CallerError,
-    policy::{KeyPolicy, Policy},
+    policy::{ErrorFormat, KeyPolicy, Mode, Policy, Protocol},
     request::{
         Format, InvalidKey, Key, ParsedBody, ReadError, Route, Write, lacks_fields, read_body,
     },
@@ -46,6 +46,8 @@ pub struct Intake {
     head: Parts,
     buffered: Buffered,
     unread: Option<Body>,
+    /// By the route that has been chosen.
+    parsed: Option<Box<ParsedBody>>,
 }
 
 pub enum Rejection {
@@ -65,7 +67,35 @@ impl<R: Into<Refusal>> From<R> for Rejection {
 impl Intake {
     pub fn new(request: Request<Body>) -> Self {
         let (head, body) = request.into_parts();
-        Self { head, buffered: Buffered::default(), unread: Some(body) }
+        Self { head, buffered: Buffered::default(), unread: Some(body), parsed: None }
+    }
+
+    pub fn headers(&self) -> &HeaderMap {
+        &self.head.headers
+    }
+
+    /// Tries each `when` on the body. `false` if no policy covers the request.
+    pub async fn choose_route(&mut self, call: &mut Call) -> Result<bool, Rejection> {
+        let (mut blind_spot, mut is_covered) = (None, true);
+        while is_covered && call.matched.route.policy.when_needs_body() {
+            let route = call.matched.route.clone();
+            self.receive(&call.proxy, &route.policy).await?;
+            let body = self.read(&call.proxy, &route).await?;
+            let Parts { uri, headers, .. } = &self.head;
+            if route.fits(uri, headers, Some(&body)) {
+                (self.parsed, blind_spot) = (Some(body.into()), None);
+                break;
+            }
+            blind_spot =
+                blind_spot.or(route.blind_spot(uri, headers, &body).map(|gap| (route, gap)));
+            is_covered = call.matched.fall_back();
+        }
+        if let Some((route, gap)) = blind_spot.filter(|(route, _)| route.policy.mode != Mode::Off) {
+            call.proxy.metrics.gap(&route.counters, gap, call.id);
+        }
+        call.dialect =
+            Dialect::of(&call.matched.route.policy, &self.head.headers, self.parsed.as_deref());
+        Ok(is_covered)
     }
 
     /// `None` if the write needs no guarding after all.
@@ -74,19 +104,38 @@ impl Intake {
         let (route, policy) = (&matched.route, &matched.route.policy);
         let is_key_required = policy.key.required && matched.covers_keyless;
         let invalid = |fault| invalid_key(fault, &policy.key);
-        let mut key = Key::from_headers(&self.head.headers, &policy.key).map_err(invalid)?;
-        if key.is_none() && is_key_required && policy.key.field.is_none() {
+        let key = Key::from_headers(&self.head.headers, &policy.key);
+        // A query needs no key, and an error of JSON-RPC needs its request's `id`.
+        let must_read = policy.protocol == Some(Protocol::Graphql)
+            || policy.error_format == ErrorFormat::Jsonrpc;
+        if !must_read
+            && key.clone().map_err(invalid)?.is_none()
+            && is_key_required
+            && policy.key.field.is_none()
+        {
             return Err(missing_key(&policy.key).into());
         }
         call.ticket = proxy.in_flight.enter();
         self.receive(proxy, policy).await?;
-        let body = self.read(proxy, route).await?;
+        let body = match self.parsed.take() {
+            Some(parsed) => *parsed,
+            None => self.read(proxy, route).await?,
+        };
+        call.dialect = Dialect::of(policy, &self.head.headers, Some(&body));
+        let mut key = key.map_err(invalid)?;
         let report = |gap, about: &dyn fmt::Display| proxy.metrics.gap(&route.counters, gap, about);
-        if lacks_fields(policy, &body, key.is_some()) {
-            report(Gap::UnparsedBody, &call.id);
+        let Parts { uri, headers, .. } = &self.head;
+        let blind_spot = policy.protocol.and_then(|_| route.blind_spot(uri, headers, &body));
+        if let Some(gap) =
+            blind_spot.or(lacks_fields(policy, &body, key.is_some()).then_some(Gap::UnparsedBody))
+        {
+            report(gap, &call.id);
         }
         if key.is_none() {
             key = Key::from_body(&body, policy).map_err(invalid)?;
+        }
+        if route.lets_pass(uri, headers, &body, key.is_some()) {
+            return Ok(None);
         }
         match (&key, policy.dedupe_by.as_ref().filter(|_| matched.covers_keyless)) {
             (Some(_), _) => {}
@@ -112,7 +161,9 @@ impl Intake {
 
     async fn receive(&mut self, proxy: &Proxy, policy: &Policy) -> Result<(), Rejection> {
         let (limit, silence) = (policy.max_body.0, proxy.options.body_timeout);
-        let body = self.unread.get_or_insert_default();
+        let Some(body) = &mut self.unread else {
+            return (self.buffered.size() <= limit).then_some(()).ok_or_else(|| too_large(policy));
+        };
         let mut receiver = proxy.spool.for_upload();
         let received = receiver.receive(body, limit, silence).await;
         self.buffered = receiver.finish();

@@ -3,6 +3,7 @@
 
 mod call;
 mod cors;
+mod error_format;
 mod forwarding;
 mod handler;
 mod intake;
@@ -16,7 +17,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use arc_swap::ArcSwap;
 use tokio_util::task::TaskTracker;
 
-pub use self::{forwarding::Peer, handler::handle};
+pub use self::{error_format::Dialect, forwarding::Peer, handler::handle};
 use crate::{
     base::body::spool::Spool,
     caller::Callers,

@@ -11,7 +11,7 @@ use hyper::{body::Body as _, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, timeout_at};
 
-use super::Proxy;
+use super::{Dialect, Proxy};
 use crate::{
     base::{
         BoxError,
@@ -63,12 +63,13 @@ pub async fn forward(
 pub fn conclude(
     proxy: &Proxy,
     route: &Route,
+    dialect: &Dialect,
     forwarded: Result<Response<Body>, Refusal>,
     started: Instant,
 ) -> Response<Body> {
     let (outcome, response) = match forwarded {
         Ok(response) => (Outcome::Passed, response),
-        Err(refusal) => (Outcome::Error(refusal.code), refusal.to_response(&route.policy)),
+        Err(refusal) => (Outcome::Error(refusal.code), refusal.to_response(&route.policy, dialect)),
     };
     proxy.metrics.request(&route.counters, outcome);
     (proxy.metrics.unguarded_latency).observe(started.elapsed().as_secs_f64());

@@ -7,7 +7,7 @@ use http::{HeaderValue, Response, header::CONTENT_LENGTH};
 use tokio::task::spawn_blocking;
 
 use self::body::spool::Buffered;
-use super::Proxy;
+use super::{Dialect, Proxy};
 use crate::{
     base::{
         body::{self, Body, Source, bare, coding::Coding, spool::ReceiveError},
@@ -22,8 +22,6 @@ use crate::{
 
 /// A stored answer that decodes to more than this is replayed as it is.
 const MAX_DECODED: u64 = 32 << 20;
-const OF_THE_ENCODED_BODY: [&str; 5] =
-    ["content-encoding", "content-digest", "repr-digest", "digest", "content-md5"];
 const TRUE: HeaderValue = HeaderValue::from_static("true");
 
 /// Marks a response whose body is too large to be prepared on the spot.
@@ -76,7 +74,8 @@ pub async fn finish(proxy: &Proxy, mut response: Response<Body>) -> Response<Bod
             }
             Err(ReceiveError::NoRoom(error)) => {
                 warn_throttled!(%error, "no room to decode a replay in memory or in server.spool_dir");
-                return Refusal::from(Code::Overloaded).to_response(&route.policy);
+                return Refusal::from(Code::Overloaded)
+                    .to_response(&route.policy, &Dialect::default());
             }
             Err(_) => {}
         }
@@ -106,8 +105,6 @@ async fn spool(proxy: &Proxy, body: Bytes, coding: Coding) -> Result<Buffered, R
 fn set_body(response: &mut Response<Body>, body: Body, decoded_from: Coding) {
     *response.body_mut() = body;
     if decoded_from != Coding::Identity {
-        for name in OF_THE_ENCODED_BODY {
-            response.headers_mut().remove(name);
-        }
+        headers::forget_encoding(response.headers_mut());
     }
 }

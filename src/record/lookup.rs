@@ -33,17 +33,18 @@ impl LookupResult {
             return Err(format!("it answered {status}"));
         }
         let found = match (select(reply.body(), path), path) {
-            (Selected::Found(value), _) => value.get().as_bytes(),
+            (Selected::Found(value), _) => value,
             (Selected::Absent, _) => return Ok(Self::Absent),
-            (Selected::Unclear, None) => return Err("its reply is not JSON".into()),
+            (Selected::Unclear, None) => return Err("its reply is neither JSON nor XML".into()),
             (Selected::Unclear, Some(path)) => {
-                return Err(format!("its reply is not JSON with `select` = \"{path}\""));
+                return Err(format!("its reply is not JSON or XML with `select` = \"{path}\""));
             }
         };
+        let found = found.get().as_bytes();
         for (field, expected) in &question.expected {
             let value = select(found, Some(field)).found();
             // A boolean has no other spelling than its JSON.
-            let text = value.map(|it| scalar_text(it).unwrap_or_else(|| it.get().into()));
+            let text = value.map(|it| scalar_text(&it).unwrap_or_else(|| it.get().into()));
             if text.is_none_or(|text| text.as_bytes() != expected) {
                 return Err(format!(
                     "what it found fails `verify` at \"{field}\"; check the filter in `get`"

@@ -39,7 +39,7 @@ pub use self::{
     encoding::Unreadable,
     format::{Expiry, Stored},
     lookup::{LookupResult, NoQuestion},
-    outcome::{AttemptOutcome, is_released_by, outcome_of_status},
+    outcome::{AttemptOutcome, outcome_of_answer, outcome_of_status},
     reference::Reference,
     seal::{Payload, Sealer, SealingKey},
     transition::{Conflict, Event},

@@ -4,7 +4,7 @@ use http::StatusCode;
 
 use super::Cause;
 use crate::{
-    policy::{Statuses, is_set, select},
+    policy::{Condition, Evidence, Fit, Statuses},
     request::Write,
 };
 
@@ -30,8 +30,24 @@ pub fn outcome_of_status<A>(write: &Write, status: StatusCode) -> Option<Attempt
     is_released.then_some(AttemptOutcome::Released)
 }
 
-/// Whether an answer's body meets `response.release_if`.
-pub fn is_released_by(write: &Write, json: &[u8]) -> bool {
-    let field = write.policy().response.release_if.as_ref();
-    field.and_then(|field| select(json, Some(field)).found()).is_some_and(is_set)
+/// The same, with the route's conditions. `body` is decoded, and `None` if it could not be read.
+pub fn outcome_of_answer<A>(
+    write: &Write,
+    status: StatusCode,
+    body: Option<&[u8]>,
+) -> Option<AttemptOutcome<A>> {
+    let (policy, answer) =
+        (&write.policy().response, Evidence::new(status, body.unwrap_or_default()));
+    let fit =
+        |condition: &Option<Condition>| condition.as_ref().map_or(Fit::No, |it| it.fit(&answer));
+    let unknown = Some(AttemptOutcome::Unknown(Cause::Status));
+    if fit(&policy.unknown_if) != Fit::No {
+        return unknown;
+    }
+    match (outcome_of_status(write, status), body.map_or(Fit::No, |_| fit(&policy.release_if))) {
+        // What could not be read may have been what `unknown_if` looks for.
+        (Some(_), _) if body.is_none() && policy.unknown_if.is_some() => unknown,
+        (_, Fit::ByText) | (None, Fit::ByShape) => Some(AttemptOutcome::Released),
+        (by_status, _) => by_status,
+    }
 }

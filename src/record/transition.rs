@@ -43,6 +43,8 @@ pub enum Event<'a> {
         lease: Duration,
         sealer: &'a Sealer,
     },
+    /// A write that is a duplicate only while the first is running has come after it.
+    Superseded(&'a Write),
     /// An operator frees the key.
     Released,
     /// A replica takes its turn at the background lookup, at this time since the epoch.
@@ -198,6 +200,10 @@ impl Record {
                     .take_if(|first| Some(*first) != write.fingerprint.signature);
                 next
             }
+            Event::Superseded(write) if write.is_fleeting && self.answer().is_some() => {
+                return Ok(None);
+            }
+            Event::Superseded(_) => return Err(Conflict::StillRunning),
             Event::Released if self.status() == RecordStatus::Running => {
                 return Err(Conflict::StillRunning);
             }

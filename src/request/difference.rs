@@ -21,9 +21,9 @@ use crate::{base::text::fold_if, policy::BodyComparison};
 pub fn differences(route: &Route, bodies: [(&Format, &[u8]); 2]) -> Result<Vec<String>, ReadError> {
     let limit = route.policy.max_body.0;
     let [first, second] = bodies.map(|(format, body)| read_body(route, format, &body, limit));
-    if first?.current.digest == second?.current.digest
-        || route.policy.compare.body == BodyComparison::Ignore
-    {
+    let (first, second) = (first?.current, second?.current);
+    let has_fields = first.has_fields && second.has_fields;
+    if first.digest == second.digest || route.policy.compare.body == BodyComparison::Ignore {
         return Ok(Vec::new());
     }
     let (root, mut lines) = (route.rules.root(), Vec::new());
@@ -53,6 +53,13 @@ pub fn differences(route: &Route, bodies: [(&Format, &[u8]); 2]) -> Result<Vec<S
                 lines.push("the names with [] in them come in another order".into());
             }
         }
+    }
+    let is_xml = |(format, _): &(&Format, _)| matches!(format.syntax(&route.policy), Syntax::Xml);
+    if has_fields
+        && bodies.iter().all(is_xml)
+        && route.policy.compare.body == BodyComparison::Canonical
+    {
+        lines = compare_xml(route, bodies.map(|(_, body)| body));
     }
     if lines.is_empty() {
         let [(_, a), (_, b)] = bodies;
@@ -92,13 +99,26 @@ fn fields(
         Syntax::Upload { boundary } => {
             multipart::entries(PartReader::new(&mut body, boundary, LineEnds::CrlfOrLf)?, root)?
         }
-        Syntax::Json | Syntax::Parts { .. } | Syntax::Opaque => return None,
+        Syntax::Json | Syntax::Xml | Syntax::Parts { .. } | Syntax::Opaque => return None,
     };
     let mut fields = BTreeMap::<_, Vec<_>>::new();
     for (name, value) in entries.sorted() {
         fields.entry(name.into()).or_default().push(value.into());
     }
     Some(fields)
+}
+
+fn compare_xml(route: &Route, bodies: [&[u8]; 2]) -> Vec<String> {
+    let ([a, b], mut lines) =
+        (bodies.map(|body| crate::policy::select(body, None).found()), Vec::new());
+    compare_json("", route.rules.root(), [a.as_deref(), b.as_deref()], &mut lines);
+    if lines.is_empty() {
+        lines.push(
+            "they differ in a namespace, a type, the order of elements, or space around text"
+                .into(),
+        );
+    }
+    lines
 }
 
 fn compare_json(

@@ -18,6 +18,8 @@ pub struct Value {
     pub identity: Digest,
     /// `None` for an object, an array, long text, other bytes, and a repeat that differs.
     pub text: Option<String>,
+    /// The JSON that it was sent as, if that is short and no string.
+    pub literal: Option<String>,
 }
 
 impl Value {
@@ -25,11 +27,33 @@ impl Value {
         (!bytes.is_empty()).then(|| Self {
             identity: Hasher::new("scalar").stream(&fold_if(ignore_case, bytes)).finish(),
             text: str::from_utf8(bytes).ok().filter(|it| it.len() <= MAX_TEXT).map(String::from),
+            literal: None,
         })
     }
 
+    /// The JSON that says the same, with its type and its digits.
+    pub fn to_json(&self) -> Option<String> {
+        self.literal
+            .clone()
+            .or_else(|| Some(serde_json::Value::from(self.text.as_deref()?).to_string()))
+    }
+
+    pub fn spelled(self, literal: &[u8]) -> Self {
+        Self {
+            literal: str::from_utf8(literal)
+                .ok()
+                .filter(|it| it.len() <= MAX_TEXT)
+                .map(String::from),
+            ..self
+        }
+    }
+
     pub fn composite(canonical: &[u8]) -> Self {
-        Self { identity: Hasher::new("composite").stream(canonical).finish(), text: None }
+        Self {
+            identity: Hasher::new("composite").stream(canonical).finish(),
+            text: None,
+            literal: None,
+        }
     }
 }
 

@@ -2,14 +2,14 @@
 
 use http::{
     HeaderMap, HeaderName, HeaderValue,
-    header::{CONTENT_ENCODING, CONTENT_TYPE, COOKIE},
+    header::{CONTENT_ENCODING, CONTENT_TYPE, COOKIE, USER_AGENT},
     request::Parts,
     uri::PathAndQuery,
 };
 
 use super::{
     ParsedBody,
-    values::{cookies, overrides, site},
+    values::{client_address, cookies, overrides, site},
 };
 use crate::{
     base::{
@@ -84,6 +84,9 @@ impl Site {
     }
 }
 
+/// Stands in a scope for what no one header says.
+const CLIENT_ADDRESS: HeaderName = HeaderName::from_static("x-idempotency-client-address");
+
 /// The headers of a request that are compared.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
@@ -95,17 +98,28 @@ pub struct Scope {
 impl Scope {
     /// Nothing but its cookies tells one anonymous caller from the next.
     pub fn new(compare: &ComparePolicy, is_anonymous: bool) -> Self {
-        let listed = compare.headers.iter().map(|name| name.0.clone());
+        let (listed, has_cookies) =
+            (compare.headers.iter().map(|name| name.0.clone()), is_anonymous || compare.visitor);
+        let visitor = [USER_AGENT, CLIENT_ADDRESS].into_iter().filter(|_| compare.visitor);
         Self {
-            headers: listed.chain(is_anonymous.then_some(COOKIE)).collect(),
-            ignored_cookies: if is_anonymous { compare.ignore_cookies.clone() } else { Vec::new() },
+            headers: listed.chain(has_cookies.then_some(COOKIE)).chain(visitor).collect(),
+            ignored_cookies: if has_cookies { compare.ignore_cookies.clone() } else { Vec::new() },
         }
+    }
+
+    /// Whether the request has a cookie that is compared.
+    pub fn has_cookie(&self, request: &HeaderMap) -> bool {
+        cookies(request)
+            .any(|(name, _)| !self.ignored_cookies.iter().any(|it| fits_wildcard(it, name)))
     }
 
     pub fn hash(&self, request: &HeaderMap, hasher: &mut Hasher) {
         for name in &self.headers {
             if name == COOKIE && !self.ignored_cookies.is_empty() {
                 self.hash_cookies(request, hasher);
+                continue;
+            } else if name == CLIENT_ADDRESS {
+                hasher.field(name).field(client_address(request));
                 continue;
             }
             for value in request.get_all(name) {

@@ -49,7 +49,8 @@ pub fn lacks_fields(policy: &Policy, body: &ParsedBody, has_header_key: bool) ->
         || placeholders.any(|it| matches!(it, Placeholder::Request(ValueName::Body(_))))
         || (compare.body == BodyComparison::Canonical
             && (!compare.ignore.is_empty() || !compare.ignore_value_case.is_empty()));
-    let by_first_scheme = dedupes && compare.edition == Edition::First;
+    let by_first_scheme =
+        dedupes && compare.edition == Edition::First && !policy.when.is_in_address();
     let has_fields = if by_first_scheme { body.first() } else { &body.current }.has_fields;
     reads_fields && (!has_fields || body.is_mislabelled)
 }

@@ -106,14 +106,16 @@ impl Parser<'_> {
     /// Keeps the value that was read from `spelled` and written from `start` on.
     #[cold]
     fn note_field(&mut self, position: Position<'_>, spelled: &[u8], start: usize) {
-        let canonical = &self.out[start..];
+        let (canonical, literal) =
+            (&self.out[start..], &spelled[..spelled.len() - self.rest.len()]);
         position.read(&mut self.fields, || match spelled.first()? {
             b'"' => Value::scalar(&canonical[1..], position.fold_values),
             b'{' | b'[' => Some(Value::composite(canonical)),
             b'n' => None,
-            b't' => Value::scalar(b"true", false),
-            b'f' => Value::scalar(b"false", false),
-            _ => Value::scalar(&Number::parse(spelled)?.0.to_text(), false),
+            b't' => Value::scalar(b"true", false).map(|it| it.spelled(literal)),
+            b'f' => Value::scalar(b"false", false).map(|it| it.spelled(literal)),
+            _ => Value::scalar(&Number::parse(spelled)?.0.to_text(), false)
+                .map(|it| it.spelled(literal)),
         });
     }
 

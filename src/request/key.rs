@@ -42,7 +42,8 @@ impl Key {
         // The first scheme has addressed this write by its fields, and the address must not move.
         let stays_keyless = policy.dedupe_by.is_some()
             && !policy.key.required
-            && policy.compare.edition == Edition::First;
+            && policy.compare.edition == Edition::First
+            && !policy.when.is_in_address();
         match Self::from_fields(&body.first().fields, &policy.key) {
             Ok(Some(key)) => Ok(Some(key)),
             Ok(None) if stays_keyless => Ok(None),

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
 
 use crate::{
@@ -12,6 +13,9 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Format {
     labelled: Syntax,
+    /// Whether it is `application/graphql`.
+    pub(super) is_graphql: bool,
+    pub(super) encoding: Option<&'static encoding_rs::Encoding>,
     /// Only if it is not UTF-8.
     pub(super) charset: Option<Charset>,
     pub(super) coding: Coding,
@@ -20,6 +24,7 @@ pub struct Format {
 #[derive(Clone, Debug)]
 pub enum Syntax {
     Json,
+    Xml,
     Form,
     /// `multipart/form-data`.
     Upload {
@@ -44,6 +49,8 @@ impl Format {
         let charset = charset.map(|name| Charset(encoding_rs::Encoding::for_label(&name)));
         Self {
             labelled: Syntax::of(value),
+            is_graphql: split_parameters(value).0.eq_ignore_ascii_case(b"application/graphql"),
+            encoding: charset.and_then(|it| it.0),
             charset: charset.filter(|it| it.0 != Some(encoding_rs::UTF_8)),
             coding: Coding::of(headers),
         }
@@ -58,8 +65,23 @@ impl Format {
         match policy.body_type {
             Some(BodyType::Json) => &Syntax::Json,
             Some(BodyType::Form) => &Syntax::Form,
-            None => &self.labelled,
+            Some(BodyType::Xml) => &Syntax::Xml,
+            Some(BodyType::JsonOrForm)
+                if !matches!(self.labelled, Syntax::Form | Syntax::Upload { .. }) =>
+            {
+                &Syntax::Json
+            }
+            Some(BodyType::JsonOrForm) | None => &self.labelled,
         }
+    }
+}
+
+/// An answer's decoded body in UTF-8, so that the text of a condition can be found in it.
+pub fn as_utf8(headers: &HeaderMap, body: Bytes) -> Bytes {
+    match Format::of(headers).charset.and_then(|charset| charset.decode(&body)) {
+        // The mark overrules any declaration of XML's, which is now wrong.
+        Some(Cow::Owned(text)) => ["\u{feff}".as_bytes(), &text].concat().into(),
+        _ => body,
     }
 }
 
@@ -76,6 +98,11 @@ impl Syntax {
             || name.last_chunk::<5>().is_some_and(|it| it.eq_ignore_ascii_case(b"+json"))
         {
             Self::Json
+        } else if is("application/xml")
+            || is("text/xml")
+            || name.last_chunk::<4>().is_some_and(|it| it.eq_ignore_ascii_case(b"+xml"))
+        {
+            Self::Xml
         } else if is("application/x-www-form-urlencoded") {
             Self::Form
         } else if is("multipart/form-data")

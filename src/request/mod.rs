@@ -6,16 +6,19 @@
 
 mod caller;
 mod difference;
+mod echo;
 mod fields;
 mod fingerprint;
 mod form;
 mod gaps;
+mod graphql;
 mod head;
 mod json;
 mod key;
 mod media_type;
 mod mime;
 mod multipart;
+mod operation;
 mod question;
 mod reading;
 mod router;
@@ -23,7 +26,9 @@ mod rules;
 #[cfg(test)]
 mod tests;
 mod values;
+mod when;
 mod write;
+mod xml;
 
 pub use self::{
     caller::{Caller, lookup_headers},
@@ -31,7 +36,8 @@ pub use self::{
     fingerprint::{Audience, Comparison, Fingerprint, Scheme, Site},
     gaps::lacks_fields,
     key::{InvalidKey, Key},
-    media_type::Format,
+    media_type::{Format, as_utf8},
+    operation::Operation,
     question::{LookupInput, Question},
     reading::{ParsedBody, ReadError, Reading, read_body},
     router::{Matched, Route, Routes},

@@ -29,7 +29,7 @@ impl LookupInput {
     ) -> Result<Question, String> {
         let value = |wanted: &Placeholder| match wanted {
             Placeholder::Checkpoint(path) => {
-                Some(scalar_text(select(checkpoint?, Some(path)).found()?)?.into_bytes())
+                Some(scalar_text(&select(checkpoint?, Some(path)).found()?)?.into_bytes())
             }
             Placeholder::Request(wanted) => {
                 let wanted = wanted.to_string();

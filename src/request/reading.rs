@@ -3,20 +3,20 @@
 use std::io::{self, BufRead, BufReader, Read};
 
 use super::{
-    Format, Route,
+    Format, Operation, Route,
     fields::{Fields, Value},
     fingerprint::ByScheme,
-    form, json,
+    form, graphql, json,
     media_type::Syntax,
     mime::{LineEnds, PartReader},
-    multipart,
+    multipart, xml,
 };
 use crate::{
     base::{
         body::{Source, coding::Coding},
         digest::{Digest, Hasher},
     },
-    policy::{BodyComparison, FieldPath},
+    policy::{BodyComparison, BodyType, FieldPath, Protocol},
 };
 
 pub struct ParsedBody {
@@ -27,6 +27,9 @@ pub struct ParsedBody {
     pub(super) first: Option<Reading>,
     /// Whether it was read as a form, but is JSON by the look of it.
     pub(super) is_mislabelled: bool,
+    /// Whether it is a JSON array.
+    pub(super) is_batch: bool,
+    pub operation: Operation,
 }
 
 /// What one scheme makes of a body.
@@ -36,7 +39,7 @@ pub struct Reading {
     pub fields: Fields,
     /// Whether it is empty, or well-formed JSON, multipart or form data.
     pub well_formed: bool,
-    /// The same, but not for the kinds of multipart body whose parts have no names.
+    /// The same, with XML, and without the kinds of multipart body whose parts have no names.
     pub has_fields: bool,
     /// Whether it repeats a member name or nests too deeply.
     pub is_ambiguous: bool,
@@ -88,17 +91,38 @@ pub fn read_body(
     let upload = |boundary, line_ends| {
         input.stream(|body| multipart::upload(PartReader::new(body, boundary, line_ends)?, root))
     };
+    let (policy, mut is_batch, mut operation) = (&route.policy, false, None);
+    let mut xml = || {
+        input.whole(|body| {
+            let (text, _) = crate::base::xml::decode(body, format.encoding)?;
+            operation = (policy.protocol == Some(Protocol::Soap))
+                .then(|| Operation::of_soap(&text))
+                .flatten();
+            xml::parse(&text, root)
+        })
+    };
+    // The first scheme compares XML by its bytes. It never had `body_type`, so nothing moves there.
+    let is_said_to_be_xml = policy.body_type == Some(BodyType::Xml);
     let first = match syntax {
-        Syntax::Json => input.whole(|body| json::parse(body, root))?,
+        Syntax::Xml if is_said_to_be_xml => xml()?,
+        Syntax::Json => input.whole(|body| {
+            is_batch = body
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(body)
+                .trim_ascii_start()
+                .starts_with(b"[");
+            json::parse(body, root)
+        })?,
         Syntax::Form => input.whole(|body| {
             is_mislabelled = matches!(body.trim_ascii(), [b'{', .., b'}'] | [b'[', .., b']']);
             form::parse(body, root, None)
         })?,
         Syntax::Upload { boundary } => upload(boundary, LineEnds::Crlf)?,
-        Syntax::Parts { .. } | Syntax::Opaque => None,
+        Syntax::Xml | Syntax::Parts { .. } | Syntax::Opaque => None,
     };
     let mut is_reread = true;
     let reread = match (syntax, format.charset) {
+        (Syntax::Xml, _) if !is_said_to_be_xml => xml()?,
         (Syntax::Json, Some(charset)) => {
             input.whole(|body| json::parse(&charset.decode(body)?, root))?
         }
@@ -122,6 +146,16 @@ pub fn read_body(
         }
     };
 
+    if route.reads_graphql {
+        operation = input.whole(|body| match syntax {
+            Syntax::Json => graphql::of_json(body),
+            Syntax::Form => graphql::of_form(body),
+            _ => {
+                graphql::of_document(str::from_utf8(body).ok().filter(|_| format.is_graphql)?, None)
+            }
+        })?;
+    }
+
     let domain = if format.coding == Coding::Identity { "bytes" } else { "encoded bytes" };
     let raw = digest_bytes(domain, &mut source.open())?;
     let reading = |parsed: Option<Canonical>, scheme: fn(ByScheme<Digest>) -> Digest| {
@@ -135,7 +169,7 @@ pub fn read_body(
                 _ if format.coding == Coding::Identity => raw,
                 _ => input.stream(|body| digest_bytes("bytes", body).ok())?.unwrap_or(raw),
             },
-            well_formed,
+            well_formed: well_formed && !matches!(syntax, Syntax::Xml),
             has_fields: well_formed && !matches!(syntax, Syntax::Parts { .. }),
             is_ambiguous: parsed.is_some() && meaning.is_none(),
             fields: parsed.map(|parsed| parsed.fields).unwrap_or_default(),
@@ -148,7 +182,14 @@ pub fn read_body(
         (false, true) => (Some(reading(first.clone(), |it| it.first)?), first),
         (false, false) => (None, first),
     };
-    Ok(ParsedBody { raw, current: reading(current, |it| it.current)?, first, is_mislabelled })
+    Ok(ParsedBody {
+        raw,
+        current: reading(current, |it| it.current)?,
+        first,
+        is_mislabelled,
+        is_batch,
+        operation: operation.unwrap_or_default(),
+    })
 }
 
 /// A body's decoded bytes. Each reader gives `Ok(None)` if they cannot be decoded.

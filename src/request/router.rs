@@ -2,12 +2,12 @@
 
 use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap, sync::Arc};
 
-use http::{HeaderMap, Method};
+use http::{HeaderMap, Method, Uri};
 
 use super::{gaps::UnseenFields, rules::Rules, values::overrides};
 use crate::{
     base::{method, text::fold_if},
-    policy::{Frame, Mode, Pattern, Policy, Segment, path},
+    policy::{Frame, Mode, Pattern, Policy, Protocol, Segment, ValueName, path},
     telemetry::RouteCounters,
 };
 
@@ -15,10 +15,11 @@ use crate::{
 pub struct Route {
     /// Names the route in logs and metrics.
     pub label: String,
-    pattern: Option<Pattern>,
+    pub pattern: Option<Pattern>,
     pub policy: Policy,
     pub rules: Rules,
     pub counters: RouteCounters,
+    pub(super) reads_graphql: bool,
     pub unseen_fields: UnseenFields,
 }
 
@@ -29,14 +30,17 @@ pub struct Routes {
     pub default: Arc<Route>,
 }
 
+type Accept<'a> = dyn FnMut(&Arc<Route>) -> bool + 'a;
+
 #[derive(Default)]
 struct Node {
-    here: Option<Arc<Route>>,
+    /// In the order of the file, but with the one that has no `when` last.
+    here: Vec<Arc<Route>>,
     literals: BTreeMap<Vec<u8>, Node>,
     /// With the most text first.
     framed: Vec<(Frame, Node)>,
     parameter: Option<Box<Node>>,
-    tail: Option<Arc<Route>>,
+    tail: Vec<Arc<Route>>,
 }
 
 /// The route of a request that may be guarded.
@@ -49,27 +53,57 @@ pub struct Matched {
     /// Whether the route's key.required and dedupe_by apply. They do not to a method that is guarded
     /// only because it carries a key.
     pub covers_keyless: bool,
+    /// Where `route` has a `when` on the body: the routes to try after it, the next one last.
+    pub fallbacks: Vec<Matched>,
 }
 
 impl Routes {
     /// `None` for a request that no policy covers.
-    pub fn select(&self, method: Method, path: &str, request: &HeaderMap) -> Option<Matched> {
-        let own = self.listed(&method, path);
-        if own.is_none() && (method::is_safe(&method) || method == Method::CONNECT) {
-            return None;
-        }
-        let covers_keyless = own.is_some() || method::is_write(&method);
-        let own = own.unwrap_or(&self.default).clone();
+    pub fn select(&self, method: Method, uri: &Uri, request: &HeaderMap) -> Option<Matched> {
+        // Those that only the body can confirm, and the first that needs none.
+        let candidates = |method: &Method, may_be_off: bool| {
+            let (mut tentative, mut is_off) = (Vec::new(), false);
+            let certain = self.listed(method, uri.path(), &mut |route| {
+                let (fits, needs_body) =
+                    (route.fits_head(uri, request), route.policy.when_needs_body());
+                is_off = route.policy.mode == Mode::Off && !may_be_off;
+                tentative.extend((fits && needs_body && !is_off).then(|| route.clone()));
+                fits && !needs_body
+            });
+            (tentative, certain.filter(|_| !is_off))
+        };
+        let matched = |route: &Arc<Route>, overridden, covers_keyless| Matched {
+            route: route.clone(),
+            method: method.clone(),
+            overridden,
+            covers_keyless,
+            fallbacks: Vec::new(),
+        };
+        let (tentative, own) = candidates(&method, true);
+        let is_covered = !method::is_safe(&method) && method != Method::CONNECT;
+        let last = match own {
+            Some(route) => Some(matched(route, None, true)),
+            None => is_covered.then(|| matched(&self.default, None, method::is_write(&method))),
+        };
         // Whether the backend honours an override is not known, so one never ends a POST's guarding.
         let wanted = (method == Method::POST).then(|| overrides(request).next()).flatten();
         let wanted = wanted.and_then(|(_, value)| method::parse(value.to_str().ok()?.trim()));
-        let other = wanted.filter(|it| !method::is_safe(it)).and_then(|it| self.listed(&it, path));
-        Some(match other.filter(|route| route.policy.mode != Mode::Off) {
-            Some(other) => {
-                Matched { route: other.clone(), method, overridden: Some(own), covers_keyless }
-            }
-            None => Matched { route: own, method, overridden: None, covers_keyless },
-        })
+        let (mut others, other) = wanted
+            .filter(|it| !method::is_safe(it))
+            .map(|it| candidates(&it, false))
+            .unwrap_or_default();
+        others.extend(other.cloned());
+        if tentative.is_empty() && others.is_empty() {
+            return last;
+        }
+        let spelling = own.unwrap_or(&self.default);
+        let mut all: Vec<_> =
+            others.iter().map(|route| matched(route, Some(spelling.clone()), true)).collect();
+        if other.is_none() {
+            all.extend(tentative.iter().map(|route| matched(route, None, true)).chain(last));
+        }
+        all.reverse();
+        all.pop().map(|first| Matched { fallbacks: all, ..first })
     }
 
     pub fn new(defaults: Policy) -> Self {
@@ -84,31 +118,38 @@ impl Routes {
             self.by_method.len() - 1
         });
         let slot = self.by_method[index].1.slot(&pattern.segments);
-        if let Some(other) = slot {
+        if let Some(other) = slot.iter().find(|other| other.policy.when == policy.when) {
             return Err(other.label.clone());
         }
-        let route = slot.insert(Route::new(Some(pattern), policy));
-        self.listed.push(route.clone());
+        let route = Route::new(Some(pattern), policy);
+        slot.push(route.clone());
+        slot.sort_by_key(|route| route.policy.when.0.is_empty());
+        self.listed.push(route);
         Ok(())
     }
 
+    /// Whatever its `when` says.
     pub fn find(&self, method: &Method, path: &str) -> &Arc<Route> {
-        self.listed(method, path).unwrap_or(&self.default)
+        self.listed(method, path, &mut |_| true).unwrap_or(&self.default)
     }
 
-    /// The most specific route. From the left, a literal beats a parameter with text around it,
+    /// The most specific route that is accepted. From the left, a literal beats a parameter with text around it,
     /// which beats a bare parameter, which beats a tail.
-    fn listed(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
+    fn listed(&self, method: &Method, path: &str, accept: &mut Accept<'_>) -> Option<&Arc<Route>> {
         let tree = self.by_method.iter().find(|(known, _)| known == method);
-        tree.and_then(|(_, root)| root.find(&path::segments(path)))
+        tree.and_then(|(_, root)| root.find(&path::segments(path), accept))
     }
 
     /// The route here that takes the requests of a route from another set.
     pub fn covering(&self, route: &Route) -> &Arc<Route> {
         // No literal has braces, so a pattern's own text is a path that only parameters match.
-        let request = route.label.split_once(' ');
-        let request = request.and_then(|(method, path)| Some((method::parse(method)?, path)));
-        request.map_or(&self.default, |(method, path)| self.find(&method, path))
+        let by_path = |pattern: &Pattern| {
+            let mut is_alike = |it: &Arc<Route>| {
+                it.policy.when.0.is_empty() || it.policy.when == route.policy.when
+            };
+            self.listed(&pattern.method, pattern.to_string().split_once(' ')?.1, &mut is_alike)
+        };
+        route.pattern.as_ref().and_then(by_path).unwrap_or(&self.default)
     }
 
     pub fn labelled(&self, label: &[u8]) -> Option<&Arc<Route>> {
@@ -121,14 +162,26 @@ impl Routes {
     }
 }
 
+impl Matched {
+    /// Moves on to the next route. `false` if no policy covers the request.
+    pub fn fall_back(&mut self) -> bool {
+        let Some(next) = self.fallbacks.pop() else { return false };
+        *self = Self { fallbacks: std::mem::take(&mut self.fallbacks), ..next };
+        true
+    }
+}
+
 impl Route {
     fn new(pattern: Option<Pattern>, policy: Policy) -> Arc<Self> {
-        let label = (pattern.as_ref()).map_or("default".into(), Pattern::to_string);
+        let label =
+            (pattern.as_ref()).map_or("default".into(), |it| format!("{it}{}", policy.when));
         Arc::new(Self {
             counters: RouteCounters::new(&label),
             label,
             pattern,
             rules: Rules::new(&policy),
+            reads_graphql: policy.protocol == Some(Protocol::Graphql)
+                || policy.values_read().any(|it| *it == ValueName::Mutation),
             unseen_fields: UnseenFields::new(&policy),
             policy,
         })
@@ -186,7 +239,7 @@ impl Route {
 }
 
 impl Node {
-    fn slot(&mut self, segments: &[Segment]) -> &mut Option<Arc<Route>> {
+    fn slot(&mut self, segments: &[Segment]) -> &mut Vec<Arc<Route>> {
         match segments {
             [] => &mut self.here,
             [Segment::Tail(_), ..] => &mut self.tail,
@@ -209,19 +262,19 @@ impl Node {
         }
     }
 
-    fn find(&self, segments: &[Cow<'_, [u8]>]) -> Option<&Arc<Route>> {
+    fn find(&self, segments: &[Cow<'_, [u8]>], accept: &mut Accept<'_>) -> Option<&Arc<Route>> {
         let closer = match segments {
-            [] => self.here.as_ref(),
+            [] => self.here.iter().find(|it| accept(it)),
             [first, rest @ ..] => (self.literals.get(&*fold_if(true, first)))
-                .and_then(|node| node.find(rest))
+                .and_then(|node| node.find(rest, accept))
                 .or_else(|| {
                     let mut fitting =
                         self.framed.iter().filter(|(frame, _)| frame.value(first).is_some());
-                    fitting.find_map(|(_, node)| node.find(rest))
+                    fitting.find_map(|(_, node)| node.find(rest, accept))
                 })
-                .or_else(|| self.parameter.as_ref()?.find(rest)),
+                .or_else(|| self.parameter.as_ref()?.find(rest, accept)),
         };
-        closer.or(self.tail.as_ref())
+        closer.or_else(|| self.tail.iter().find(|it| accept(it)))
     }
 }
 

@@ -3,7 +3,7 @@
 use super::fields::{Fields, Value};
 use crate::{
     base::text::fold_if,
-    policy::{FieldPath, FieldPattern, Policy},
+    policy::{FieldPath, FieldPattern, Policy, Protocol},
 };
 
 #[derive(Debug)]
@@ -45,7 +45,9 @@ pub struct Position<'r> {
 impl Rules {
     pub fn new(policy: &Policy) -> Self {
         let compare = &policy.compare;
+        let per_try = policy.protocol.map(Protocol::ignored).unwrap_or_default();
         let lists = [
+            (&per_try, Effect::Ignore),
             (&compare.ignore, Effect::Ignore),
             (&compare.keep_name_case, Effect::KeepNameCase),
             (&compare.ignore_value_case, Effect::IgnoreValueCase),
@@ -54,7 +56,14 @@ impl Rules {
         for (list, effect) in lists {
             patterns.extend(list.iter().map(|pattern| (pattern, effect)));
         }
-        patterns.extend((policy.fields_read()).map(|path| (path.pattern(), Effect::Read(path))));
+        // A field that the first release read twice counts twice in addresses. Later settings add none.
+        let mut read: Vec<_> = policy.fields_counted().collect();
+        for path in policy.fields_read() {
+            if !read.contains(&path) {
+                read.push(path);
+            }
+        }
+        patterns.extend(read.into_iter().map(|path| (path.pattern(), Effect::Read(path))));
         let steps: Vec<Vec<&str>> = patterns.iter().map(|(p, _)| p.steps().collect()).collect();
         let rules = steps.iter().zip(patterns);
         let rules: Vec<Rule<'_>> = rules.map(|(steps, (_, e))| (&steps[..], e)).collect();
@@ -151,6 +160,15 @@ impl<'r> Position<'r> {
     #[inline]
     pub fn is_ignored(self) -> bool {
         self.node.is_some_and(|node| node.ignored)
+    }
+
+    /// Whether any rule names a place below this one.
+    pub fn has_rules_below(self) -> bool {
+        self.node.is_some_and(|node| !node.named.is_empty() || node.other.is_some())
+    }
+
+    pub fn has_rules(self) -> bool {
+        self.node.is_some()
     }
 
     #[inline]

@@ -3,12 +3,14 @@
 use std::borrow::Cow;
 
 use http::{
-    HeaderMap, HeaderValue,
+    HeaderMap, HeaderValue, Uri,
     header::{COOKIE, HOST},
-    request::Parts,
 };
 
-use super::{Key, ParsedBody, Route, form};
+use super::{
+    Key, Operation, ParsedBody, Route, form,
+    operation::{soap_action, unquoted},
+};
 use crate::{base::text::fold_if, policy::ValueName};
 
 const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -16,37 +18,62 @@ const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-meth
 /// A request, with all that has been read of it.
 pub struct Values<'a> {
     pub route: &'a Route,
-    pub head: &'a Parts,
-    pub body: &'a ParsedBody,
+    pub uri: &'a Uri,
+    pub headers: &'a HeaderMap,
+    pub body: Option<&'a ParsedBody>,
     pub key: Option<&'a Key>,
 }
 
 impl Values<'_> {
     /// `None` if it is absent or empty, or is repeated with different values.
     pub fn get(&self, name: &ValueName) -> Option<Vec<u8>> {
-        let Self { route, head, body, key } = self;
-        let value = match name {
-            ValueName::Body(path) => body.text(path)?.into(),
+        let mut all = self.each(name);
+        match name {
+            ValueName::Mutation if !all.is_empty() => Some(all.join(&b',')),
+            _ => all.pop().filter(|last| all.iter().all(|other| other == last)),
+        }
+    }
+
+    /// Every value that it has, and that is not empty.
+    pub fn each(&self, name: &ValueName) -> Vec<Vec<u8>> {
+        let Self { route, uri, headers, body, key } = self;
+        let mut all: Vec<Vec<u8>> = match name {
+            ValueName::Body(path) => {
+                body.and_then(|it| it.text(path)).into_iter().map(Into::into).collect()
+            }
             ValueName::Query(name) => {
-                let pairs = form::pairs(head.uri.query()?.as_bytes());
-                only(pairs.filter(|(it, _)| *it == name.as_bytes()).map(|(_, value)| value))?.into()
+                let pairs = form::pairs(uri.query().unwrap_or_default().as_bytes());
+                pairs
+                    .filter(|(it, _)| *it == name.as_bytes())
+                    .map(|(_, value)| value.into())
+                    .collect()
             }
-            ValueName::Header(name) => only(head.headers.get_all(&name.0))?.as_bytes().into(),
-            ValueName::Cookie(name) => {
-                let named = cookies(&head.headers).filter(|(it, _)| *it == name.as_bytes());
-                only(named.map(|(_, value)| value))?.into()
+            ValueName::Header(name) if name.0 == "soapaction" => vec![soap_action(headers)],
+            ValueName::Header(name) => {
+                headers.get_all(&name.0).iter().map(|it| unquoted(it.as_bytes()).into()).collect()
             }
-            ValueName::Path(name) => route.parameter(name, head.uri.path())?,
-            ValueName::Host => host(&head.headers).into(),
-            ValueName::Key => (*key)?.as_bytes().into(),
+            ValueName::Cookie(name) => cookies(headers)
+                .filter(|(it, _)| *it == name.as_bytes())
+                .map(|(_, value)| value.into())
+                .collect(),
+            ValueName::Path(name) => route.parameter(name, uri.path()).into_iter().collect(),
+            ValueName::Host => vec![host(headers).into()],
+            ValueName::Key => key.iter().map(|key| key.as_bytes().into()).collect(),
+            ValueName::Mutation => match self.graphql() {
+                Operation::Named(fields) => fields.iter().map(|it| it.as_bytes().into()).collect(),
+                Operation::Query | Operation::Unread => Vec::new(),
+            },
         };
-        Some(value).filter(|value: &Vec<u8>| !value.is_empty())
+        all.retain(|value| !value.is_empty());
+        all
     }
 }
 
-fn only<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
-    let mut values = values.into_iter();
-    values.next().filter(|first| values.all(|other| other == *first))
+/// What proxies in front have said of the client's address, or else the peer's, which comes last.
+pub fn client_address(request: &HeaderMap) -> &[u8] {
+    let all =
+        request.get(crate::base::headers::FORWARDED_FOR).map_or(&[][..], HeaderValue::as_bytes);
+    memchr::memrchr(b',', all).map_or(all, |last| &all[..last])
 }
 
 /// `Host` in small letters, without its port or a final dot.

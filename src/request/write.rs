@@ -12,6 +12,7 @@ use http::{
 use super::{
     Audience, Caller, Comparison, Fingerprint, Key, LookupInput, Matched, ParsedBody, Route,
     Scheme, Site,
+    echo::Echo,
     fingerprint::{RawRequest, Scope},
     head::HeadDigest,
     lookup_headers,
@@ -19,7 +20,10 @@ use super::{
 };
 use crate::{
     base::digest::{CallId, CallerId, Digest, DigestKey, Hasher, RecordId, ShortDigest},
-    policy::{Edition, FieldPath, HostComparison, Placeholder, Policy, RecoveryLookup, ValueName},
+    policy::{
+        Edition, FieldPath, HostComparison, Placeholder, Policy, Protocol, RecoveryLookup,
+        ValueName,
+    },
 };
 
 /// A record keeps this much of its method and path, which only operators read.
@@ -61,6 +65,10 @@ pub struct Write {
     pub audience: Audience,
     pub lookup: LookupInput,
     pub note: Note,
+    pub echo: Echo,
+    /// Whether it is a duplicate only while the first is running: nothing but its address tells its
+    /// sender from the next visitor.
+    pub is_fleeting: bool,
 }
 
 /// All that it takes to decide a record's reference, so that an operator needs no route for it.
@@ -92,6 +100,9 @@ impl Write {
     ) -> Option<Self> {
         let (route, digest_key) = (&matched.route, *digest_key);
         let keyed = |digest: ShortDigest| ShortDigest(digest_key.apply_to(digest.0));
+        if route.policy.protocol == Some(Protocol::Soap) {
+            caller = caller.with_security(body);
+        }
         caller.id.0 = digest_key.apply_to(caller.id.0);
         let (policy, compare) = (&route.policy, &route.policy.compare);
         let scope = Scope::new(compare, caller.is_anonymous);
@@ -100,17 +111,22 @@ impl Write {
             Some(key) => ("record", key.digest(), head_digest.keyed(compare.body, body)),
             None => {
                 let digests = head_digest.keyless(policy.dedupe_by.as_ref()?, body);
-                let is_first = compare.edition == Edition::First;
+                let is_first = compare.edition == Edition::First && !policy.when.is_in_address();
                 ("keyless", if is_first { digests.first } else { digests.current }, digests)
             }
         };
         let [key_digest, first_digest, digest] =
             [key_digest, digests.first, digests.current].map(|it| digest_key.apply(it));
+        let values =
+            Values { route, uri: &head.uri, headers: &head.headers, body: Some(body), key };
         let address = |kind, name: &str, value: Digest| {
             let mut hasher = Hasher::new(kind);
             hasher.field(namespace).field(caller.id.0).field(name).stream(&value.0);
             if compare.host == Some(HostComparison::Separate) {
                 hasher.field(site(&head.headers));
+            }
+            if kind != "reference" {
+                values.hash_operation(&mut hasher);
             }
             RecordId(hasher.finish().short())
         };
@@ -119,6 +135,10 @@ impl Write {
         let id = address(kind, &request_line, key_digest);
         request_line.truncate(request_line.floor_char_boundary(MAX_REQUEST_LINE));
 
+        let is_fleeting = compare.visitor
+            && key.is_none()
+            && (caller.is_anonymous || policy.caller.has_one_caller())
+            && !scope.has_cookie(&head.headers);
         let raw = key.map(|_| RawRequest::new(head, body, digest_key));
         let fingerprint = Fingerprint {
             scheme: Scheme::CURRENT,
@@ -140,7 +160,7 @@ impl Write {
                 success: unique.success.clone(),
             })
         });
-        let (values, lookup) = (Values { route, head, body, key }, policy.recovery.lookup.as_ref());
+        let lookup = policy.recovery.lookup.as_ref();
         let placeholders = lookup.into_iter().flat_map(RecoveryLookup::placeholders);
         let lookup_values = placeholders.filter_map(|placeholder| match placeholder {
             Placeholder::Request(name) => Some((name.to_string(), values.get(name)?)),
@@ -174,6 +194,8 @@ impl Write {
             reference,
             lookup: LookupInput { values: lookup_values.collect(), headers },
             note: noted(&values, &policy.note),
+            echo: Echo::new(policy, body),
+            is_fleeting,
         })
     }
 

@@ -156,7 +156,10 @@ fn receive(world: &World, Sent { job, id, call, failures }: Sent, request: &Head
     world.require(is_listed, "sent before it was in the index", job);
     match earlier {
         None | Some((_, true)) => {}
-        Some((earlier, _)) if earlier.generation < generation && job.kind == Kind::Operated => {
+        Some((earlier, _))
+            if earlier.generation < generation
+                && matches!(job.kind, Kind::Operated | Kind::Visit) =>
+        {
             world.note("freed", job);
         }
         Some((earlier, _)) if earlier.generation < generation => {
@@ -324,7 +327,7 @@ impl World {
             let paid = self.state().books.payments.clone();
             let is_charged = |it: &Received| {
                 it.job.caller == caller
-                    && !matches!(it.job.kind, Kind::Expiring | Kind::Forward)
+                    && !matches!(it.job.kind, Kind::Expiring | Kind::Forward | Kind::Visit)
                     && it.generation == self.generation(it.id)
             };
             let keys: BTreeSet<_> = paid.into_iter().filter(is_charged).map(|it| it.id).collect();

@@ -50,6 +50,8 @@ pub enum Kind {
     Exists,
     Expiring,
     Forward,
+    /// A form with no cookie.
+    Visit,
 }
 
 #[derive(Debug)]
@@ -73,18 +75,15 @@ impl Job {
 
         // Few kinds in each world, or its jobs would seldom meet.
         let kinds = match world.theme {
-            0 => [Hold, Operated, Operated, Expiring, Forward],
+            0 => [Hold, Operated, Visit, Expiring, Forward],
             1 => [Exists, Exists, Exists, Operated, Forward],
             _ => [Hold, Lookup, Lookup, Checkpoint, Resend],
         };
         let below = |bound: u8| world.below(bound.into()) as u8;
-        Self {
-            caller: below(Self::CALLERS),
-            kind: kinds[usize::from(below(5))],
-            key: below(2),
-            reference: below(6) / 5,
-            amount: below(8) / 7,
-        }
+        let (caller, kind, key) = (below(Self::CALLERS), kinds[usize::from(below(5))], below(2));
+        // With no key, another body would be another record.
+        let varies = u8::from(kind != Visit);
+        Self { caller, kind, key, reference: below(6) / 5 * varies, amount: below(8) / 7 * varies }
     }
 
     pub fn caller_id(caller: u8) -> Caller {
@@ -163,11 +162,8 @@ impl Job {
             .header("idempotency-key", u16::from(self.key))
             .header(CONTENT_TYPE, "application/json");
         let (head, body) = request.body(Buffered::default()).unwrap().into_parts();
-        let matched = world
-            .config
-            .routes
-            .select(head.method.clone(), head.uri.path(), &head.headers)
-            .unwrap();
+        let matched =
+            world.config.routes.select(head.method.clone(), &head.uri, &head.headers).unwrap();
         let route = &matched.route;
         let json = format!(r#"{{"reference":{},"amount":{}}}"#, self.reference, self.amount);
         let reading = read_body(route, &Format::of(&head.headers), &json.as_bytes(), 1024).unwrap();
@@ -216,7 +212,7 @@ impl Job {
         let seen = self.call(world).await.unwrap();
         let is_settled = match seen.outcome {
             Outcome::Replayed => true,
-            Outcome::Stored => matches!(self.kind, Kind::Expiring | Kind::Exists),
+            Outcome::Stored => matches!(self.kind, Kind::Expiring | Kind::Exists | Kind::Visit),
             Outcome::Error(Code::KeyReused | Code::DuplicateReference | Code::QuotaExceeded) => {
                 true
             }

@@ -169,7 +169,8 @@ impl Store for Process {
             match &put {
                 Some(put) if matches => data.put(at, put, now),
                 None if matches => {
-                    if is_operator {
+                    let is_done = data.record(at.1, now).is_some_and(|it| it.answer().is_some());
+                    if is_operator || is_done {
                         data.release(at, now);
                     }
                     data.values.remove(&at);

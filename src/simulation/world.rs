@@ -80,6 +80,16 @@ ttl = "15s"
 quota = { keys_per_day = false, bytes_per_day = false }
 
 [[route]]
+match = "POST /Visit"
+preset = "form"
+key.headers = []
+caller.headers = []
+compare.headers = ["Idempotency-Key"]
+ttl = "1h"
+wait = "2s"
+quota = { keys_per_day = false, bytes_per_day = false }
+
+[[route]]
 match = "POST /Forward"
 on_store_error = "forward"
 quota = { keys_per_day = false, bytes_per_day = false }

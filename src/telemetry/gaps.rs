@@ -3,6 +3,7 @@
 #[derive(Clone, Copy)]
 pub enum Gap {
     UnparsedBody,
+    UnreadOperation,
     MissingField,
     SignedCaller,
     OtherHost,
@@ -12,8 +13,9 @@ pub enum Gap {
 }
 
 impl Gap {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::UnparsedBody,
+        Self::UnreadOperation,
         Self::MissingField,
         Self::SignedCaller,
         Self::OtherHost,
@@ -36,6 +38,8 @@ impl Gap {
         match self {
             Self::UnparsedBody => ("unparsed_body",
                 "a setting reads fields of the body, which is malformed or of a type that has none; if it is mislabelled, set body_type, and compare.edition = 2"),
+            Self::UnreadOperation => ("unread_operation",
+                "the operation of a batch or a persisted query cannot be told, so `when` does not match it; have such clients send a key, and guard them with a route that has no `when`"),
             Self::MissingField => ("missing_field",
                 "a field in dedupe_by has never had a value; check its spelling"),
             Self::SignedCaller => ("signed_caller",

@@ -69,7 +69,7 @@ fn addresses_and_fingerprints_are_pinned() {
     let digests = |headers: &[(&str, &str)], caller: Option<Caller>, body: &str| {
         let (mut head, ()) = Request::post("/orders/%41b/?b=2&a=1").body(()).unwrap().into_parts();
         head.headers = from_pairs(&[headers, &[("content-type", JSON)]].concat());
-        let matched = routes.select(head.method.clone(), head.uri.path(), &head.headers).unwrap();
+        let matched = routes.select(head.method.clone(), &head.uri, &head.headers).unwrap();
         let route = &matched.route;
         let body = read_body(route, &Format::of(&head.headers), &body.as_bytes(), 1024).unwrap();
         let key = Key::from_headers(&head.headers, &route.policy.key).unwrap();
@@ -129,8 +129,7 @@ fn scheme_2_digests_and_edition_2_addresses_are_pinned() {
         let file = format!("[defaults]\ndedupe_by = 'request'\ncompare.edition = 2\n{policy}");
         let (mut head, ()) = Request::post(target).body(()).unwrap().into_parts();
         head.headers = from_pairs(&[headers, &[("content-type", media_type)]].concat());
-        let matched =
-            test_routes(&file).select(head.method.clone(), head.uri.path(), &head.headers);
+        let matched = test_routes(&file).select(head.method.clone(), &head.uri, &head.headers);
         let (matched, format) = (matched.unwrap(), Format::of(&head.headers));
         let body = read_body(&matched.route, &format, &body, 1024).unwrap();
         let policy = &matched.route.policy;

@@ -1,0 +1,93 @@
+//! `response.release_if` and `response.unknown_if`.
+
+use http::StatusCode;
+
+use super::{
+    FieldPath, Regex, Statuses, is_set, scalar_text,
+    select::{Document, Followed},
+};
+
+#[derive(Clone, PartialEq)]
+pub enum Condition {
+    Field(FieldPath, Test),
+    Contains(String),
+    Status(Vec<Statuses>),
+    All(Vec<Condition>),
+    Any(Vec<Condition>),
+    Not(Box<Condition>),
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Test {
+    IsSet,
+    IsAbsent,
+    IsNull,
+    Equals(String),
+    Contains(String),
+    Matches(Regex),
+}
+
+/// How a condition holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fit {
+    No,
+    ByShape,
+    /// By what the answer says in so many words, which a gateway's error page would not.
+    ByText,
+}
+
+/// An answer with its body decoded, which is parsed once at most.
+pub struct Evidence<'a> {
+    status: StatusCode,
+    body: &'a [u8],
+    document: std::cell::OnceCell<Document<'a>>,
+}
+
+impl<'a> Evidence<'a> {
+    pub fn new(status: StatusCode, body: &'a [u8]) -> Self {
+        Self { status, body, document: Default::default() }
+    }
+}
+
+impl Condition {
+    pub fn fit(&self, answer: &Evidence<'_>) -> Fit {
+        let by = |fit, holds: bool| if holds { fit } else { Fit::No };
+        match self {
+            Self::Field(path, test) => test.fit(
+                answer.document.get_or_init(|| Document::parse(answer.body)).follow(Some(path)),
+            ),
+            Self::Contains(text) => {
+                by(Fit::ByText, memchr::memmem::find(answer.body, text.as_bytes()).is_some())
+            }
+            Self::Status(statuses) => by(Fit::ByShape, Statuses::contain(statuses, answer.status)),
+            Self::All(all) => {
+                let fits = all.iter().map(|it| Some(it.fit(answer)).filter(|&fit| fit != Fit::No));
+                fits.collect::<Option<Vec<_>>>()
+                    .and_then(|fits| fits.into_iter().max())
+                    .unwrap_or(Fit::No)
+            }
+            Self::Any(any) => any.iter().map(|it| it.fit(answer)).max().unwrap_or(Fit::No),
+            Self::Not(condition) => by(Fit::ByShape, condition.fit(answer) == Fit::No),
+        }
+    }
+}
+
+impl Test {
+    fn fit(&self, followed: Followed<'_>) -> Fit {
+        let value = match followed {
+            Followed::Value(value) => value,
+            Followed::Empty | Followed::Missing if *self == Self::IsAbsent => return Fit::ByShape,
+            _ => return Fit::No,
+        };
+        let text = || scalar_text(&value).unwrap_or_else(|| value.get().into());
+        let (fit, holds) = match self {
+            Self::IsSet => (Fit::ByShape, is_set(&value)),
+            Self::IsAbsent => (Fit::ByShape, false),
+            Self::IsNull => (Fit::ByShape, value.get() == "null"),
+            Self::Equals(expected) => (Fit::ByText, text() == *expected),
+            Self::Contains(part) => (Fit::ByText, text().contains(part)),
+            Self::Matches(pattern) => (Fit::ByText, pattern.is_match(&text())),
+        };
+        if holds { fit } else { Fit::No }
+    }
+}

@@ -1,0 +1,88 @@
+//! What `protocol` knows of the bodies of SOAP and JSON-RPC.
+
+use std::sync::LazyLock;
+
+use super::{FieldPath, FieldPattern};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protocol {
+    Soap,
+    Graphql,
+    Jsonrpc,
+}
+
+/// The fields that protocols read.
+pub struct Known {
+    pub id: FieldPath,
+    pub method: FieldPath,
+    pub action: FieldPath,
+    pub security: FieldPath,
+    /// What names someone within it.
+    pub tokens: [FieldPath; 3],
+    pub password: FieldPath,
+    pub password_type: FieldPath,
+    pub signature: FieldPath,
+}
+
+const SECURITY: &str = "Envelope.Header.Security";
+
+pub static KNOWN: LazyLock<Known> = LazyLock::new(|| {
+    let secured = |path: &str| FieldPath::known(&format!("{SECURITY}.{path}"));
+    Known {
+        id: FieldPath::known("id"),
+        method: FieldPath::known("method"),
+        action: FieldPath::known("Envelope.Header.Action"),
+        security: FieldPath::known(SECURITY),
+        tokens: ["UsernameToken.Username", "BinarySecurityToken", "Assertion"].map(secured),
+        password: secured("UsernameToken.Password"),
+        password_type: secured("UsernameToken.Password.@Type"),
+        signature: secured("Signature.SignatureValue"),
+    }
+});
+
+impl Protocol {
+    pub fn fields_read(self) -> Vec<&'static FieldPath> {
+        let Known {
+            method,
+            action,
+            security,
+            tokens: [a, b, c],
+            password,
+            password_type,
+            signature,
+            ..
+        } = &*KNOWN;
+        match self {
+            Self::Soap => vec![action, security, a, b, c, password, password_type, signature],
+            Self::Jsonrpc => vec![method],
+            Self::Graphql => Vec::new(),
+        }
+    }
+
+    /// What a client writes anew for each try. What is left of a security header joins the caller.
+    pub fn ignored(self) -> Vec<FieldPattern> {
+        let outside =
+            ["Envelope.Header.MessageID", "Envelope.Header.*.@Id", "Envelope.Body.@Id", SECURITY];
+        let inside = [
+            "Timestamp",
+            "*.@Id",
+            "UsernameToken.Nonce",
+            "UsernameToken.Created",
+            "UsernameToken.Password",
+            "Signature.SignedInfo",
+            "Signature.SignatureValue",
+            "Signature.KeyInfo.@Id",
+            "Signature.KeyInfo.SecurityTokenReference.@Id",
+            "Signature.KeyInfo.SecurityTokenReference.Reference.@URI",
+        ];
+        let paths = match self {
+            Self::Soap => {
+                [&outside.map(String::from)[..], &inside.map(|it| format!("{SECURITY}.{it}"))]
+                    .concat()
+            }
+            Self::Jsonrpc => vec!["id".into()],
+            Self::Graphql => Vec::new(),
+        };
+        paths.iter().flat_map(|path| path.parse()).collect()
+    }
+}

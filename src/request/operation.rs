@@ -1,0 +1,129 @@
+//! What a request to an API behind one URL asks for, and who a SOAP message says it is from.
+
+use std::ops::ControlFlow;
+
+use http::{HeaderMap, header::CONTENT_TYPE};
+
+use super::{Caller, ParsedBody, form, media_type::pick, values::Values};
+use crate::{
+    base::{
+        digest::{CallerId, Hasher, ShortDigest},
+        headers::split_parameters,
+        xml::{self, Item},
+    },
+    policy::{KNOWN, Policy, Protocol, Wanted},
+};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Operation {
+    /// A batch, a persisted query or a body that does not parse; or no setting asks.
+    #[default]
+    Unread,
+    /// A GraphQL operation that is no mutation.
+    Query,
+    /// A mutation's root fields, or the namespace and name of the first child of a SOAP Body.
+    Named(Vec<String>),
+}
+
+impl Operation {
+    pub(super) fn of_soap(text: &str) -> Option<Self> {
+        let (mut depth, mut is_in_body, mut found) = (0, false, None);
+        xml::walk(text, |item| {
+            match item {
+                Item::Open(element) if is_in_body && depth == 2 => {
+                    found = Some(Self::Named(vec![element.namespace.into(), element.name.into()]));
+                    return ControlFlow::Break(());
+                }
+                Item::Open(element) => {
+                    (is_in_body, depth) = (depth == 1 && element.name == "Body", depth + 1)
+                }
+                Item::Close(_) => depth -= 1,
+                Item::Text(_) | Item::Instruction(_) => {}
+            }
+            ControlFlow::Continue(())
+        })?;
+        found
+    }
+}
+
+impl Values<'_> {
+    /// Servers differ in whether the target or the body wins, so one in the target is not read.
+    pub fn graphql(&self) -> &Operation {
+        let mut names =
+            form::pairs(self.uri.query().unwrap_or_default().as_bytes()).map(|(name, _)| name);
+        let is_in_target = names.any(|name| matches!(&*name, b"query" | b"operationName"));
+        self.body.filter(|_| !is_in_target).map_or(&Operation::Unread, |body| &body.operation)
+    }
+
+    /// Adds to an address what `when` has matched, and the protocol's operation.
+    pub(super) fn hash_operation(&self, hasher: &mut Hasher) {
+        let Policy { when, protocol, .. } = &self.route.policy;
+        for (name, _) in when.0.iter().filter(|(_, wanted)| *wanted != Wanted::Any) {
+            let values = self.each(name);
+            hasher.field(name.to_string().to_lowercase()).count(values.len());
+            values.iter().for_each(|value| _ = hasher.field(value));
+        }
+        let (Some(protocol), Some(body)) = (protocol, self.body) else { return };
+        let field = |path| body.field(path).map_or([0; 32], |value| value.identity.0);
+        let operation = match protocol {
+            Protocol::Soap => {
+                hasher.field(soap_action(self.headers)).field(field(&KNOWN.action));
+                &body.operation
+            }
+            Protocol::Graphql => self.graphql(),
+            Protocol::Jsonrpc => {
+                hasher.field(field(&KNOWN.method));
+                &Operation::Unread
+            }
+        };
+        if let Operation::Named(names) = operation {
+            names.iter().for_each(|name| _ = hasher.field(name));
+        }
+    }
+}
+
+/// SOAP 1.1 has a header for it, and SOAP 1.2 a parameter of the media type.
+pub fn soap_action(request: &HeaderMap) -> Vec<u8> {
+    let parameter = || {
+        pick(split_parameters(request.get(CONTENT_TYPE)?.as_bytes()).1, [b"action"])
+            .and_then(|[it]| it)
+    };
+    let header = request
+        .get("soapaction")
+        .map(|it| unquoted(it.as_bytes()).to_vec())
+        .filter(|it| !it.is_empty());
+    header.or_else(parameter).unwrap_or_default()
+}
+
+pub fn unquoted(value: &[u8]) -> &[u8] {
+    if let [b'"', inner @ .., b'"'] = value.trim_ascii() { inner } else { value.trim_ascii() }
+}
+
+impl Caller {
+    /// Adds a WS-Security header. A digest password or a signature cannot be checked here, and so
+    /// leaves the caller unverified.
+    pub(super) fn with_security(mut self, body: &ParsedBody) -> Self {
+        let Some(security) = body.field(&KNOWN.security) else { return self };
+        let is_digest =
+            body.text(&KNOWN.password_type).is_some_and(|it| it.trim().ends_with("PasswordDigest"));
+        let [password, signature] =
+            [&KNOWN.password, &KNOWN.signature].map(|path| body.field(path).map(|it| it.identity));
+        let (secret, proof) = if is_digest {
+            (None, password)
+        } else {
+            (password, signature.filter(|_| password.is_none()))
+        };
+        let mut hasher = Hasher::new("ws-security");
+        hasher.field(self.id.0).field(security.identity.0).field(secret.map_or([0; 32], |it| it.0));
+        self.id = CallerId(hasher.finish().short());
+        self.is_anonymous &= KNOWN.tokens.iter().all(|token| body.field(token).is_none());
+        if let Some(proof) = proof {
+            let both = Hasher::new("signature")
+                .field(proof.0)
+                .field(self.signature.map_or([0; 16], |it| it.0))
+                .finish();
+            self.signature = Some(ShortDigest(both.short()));
+        }
+        self
+    }
+}
