@@ -77,7 +77,8 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
         let stored = self.store(&outcome).await;
         if let (Ok(Change::Freed), Some(Reply::Forwarded(_, it))) = (&stored, &reply)
             && it.status().is_server_error()
-            && crate::record::outcome_of_status::<()>(write, it.status()) == Some(AttemptOutcome::Released)
+            && crate::record::outcome_of_status::<()>(write, it.status())
+                == Some(AttemptOutcome::Released)
             && it.status() != StatusCode::SERVICE_UNAVAILABLE
         {
             guard.report_gap(write, Gap::Released5xx);
