@@ -1,6 +1,7 @@
-//! The admin port: probes, metrics, checkpoints, records and draining.
+//! The admin port: probes, metrics, checkpoints, records, the console and draining.
 
 mod access;
+mod console;
 mod parameters;
 mod records;
 mod summary;
@@ -83,9 +84,14 @@ async fn dispatch(admin: &Admin, request: Request<Incoming>) -> Handled {
     }
     let query = head.uri.query().unwrap_or("");
     match (head.method, &path[..]) {
+        (Method::GET | Method::HEAD, []) => console::file("index.html").ok_or_else(no_such_path),
+        (Method::GET | Method::HEAD, ["console", name]) => {
+            console::file(name).ok_or_else(no_such_path)
+        }
         (Method::GET | Method::HEAD, ["live"]) => Ok(text("live\n")),
         (Method::GET | Method::HEAD, ["ready"]) => ready(admin).await,
         (Method::GET, ["metrics"]) => {
+            admin.routes.load().iter().for_each(|route| admin.metrics.announce(&route.counters));
             let metrics = admin.metrics.render().map_err(unavailable)?;
             Ok(respond(StatusCode::OK, prometheus::TEXT_FORMAT, metrics))
         }
@@ -119,7 +125,7 @@ async fn dispatch(admin: &Admin, request: Request<Incoming>) -> Handled {
         | (_, ["records", _] | ["records", _, "response" | "lookup"]) => {
             Err(Problem(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method".into()))
         }
-        _ => Err(Problem(StatusCode::NOT_FOUND, "there is no such path".into())),
+        _ => Err(no_such_path()),
     }
 }
 
@@ -199,6 +205,10 @@ impl From<AdminError> for Problem {
         };
         Self(status, error.to_string())
     }
+}
+
+fn no_such_path() -> Problem {
+    Problem(StatusCode::NOT_FOUND, "there is no such path".into())
 }
 
 fn bad_request(detail: impl ToString) -> Problem {

@@ -71,7 +71,7 @@ enum Command {
     /// Says whether a route takes two bodies for the same, and where they differ
     Compare(compare::Arguments),
     /// Starts a sample API and a proxy, and puts them through duplicates, a lost answer and a crash
-    Demo,
+    Demo(demo::Arguments),
     /// Prints the JSON Schema of the configuration file
     Schema,
     /// Prints a completion script
@@ -122,7 +122,7 @@ fn execute(arguments: Arguments, out: &mut impl Write) -> Result<ExitCode, Failu
             writeln!(out, "drained")?;
         }
         Some(Command::Compare(arguments)) => return compare::run(&arguments, &sources, out),
-        Some(Command::Demo) => demo::run(out)?,
+        Some(Command::Demo(arguments)) => demo::run(&arguments, out)?,
         Some(Command::Schema) => writeln!(out, "{:#}", config::schema())?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

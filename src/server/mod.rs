@@ -39,6 +39,7 @@ impl App {
         let Config { settings, routes, location, .. } = config;
         let Settings { server, upstream, .. } = &settings;
         let metrics = Arc::new(Metrics::new()?);
+        metrics.identify(&settings.store.namespace);
         let latency = Some(metrics.upstream_latency.clone());
         let pool = Pool::new(settings.origin.clone(), upstream.options(), latency)?;
         let memory = Memory::new(server.max_memory.0);

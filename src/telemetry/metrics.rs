@@ -23,6 +23,7 @@ const GAP_WARNING_INTERVAL: u64 = 60;
 
 pub struct Metrics {
     registry: Registry,
+    info: IntGaugeVec,
     requests: IntCounterVec,
     gaps: IntCounterVec,
     pub rejected: IntCounterVec,
@@ -79,6 +80,7 @@ impl Metrics {
         let latency = seconds("idemproxy_request_duration_seconds", "From a request's headers to its answer's.");
         let latency = add(&registry, HistogramVec::new(latency, &["guarded"]))?;
         let metrics = Self {
+            info: add(&registry, IntGaugeVec::new(Opts::new("idemproxy_info", "Always 1. Its `store_namespace` label tells services apart."), &["store_namespace"]))?,
             requests: counters("idemproxy_requests_total", &["route", "outcome"], "Requests by route and outcome.")?,
             gaps: counters("idemproxy_guard_gaps_total", &["route", "cause"], "Writes that were protected less than their route suggests.")?,
             rejected: counters("idemproxy_requests_rejected_total", &["cause"], "Requests whose head was `malformed` or `too_large` to be read.")?,
@@ -106,6 +108,7 @@ impl Metrics {
             log_dropped: counter("idemproxy_log_lines_dropped_total", "Log lines lost to a slow reader.")?.into(),
             registry,
         };
+        metrics.identify("");
         metrics.reload_success.set(1);
         metrics.next_expiry.set(f64::INFINITY);
         metrics.records_held.get_metric_with_label_values(&["default"])?;
@@ -121,6 +124,17 @@ impl Metrics {
             metrics.rejected.get_metric_with_label_values(&[cause])?;
         }
         Ok(metrics)
+    }
+
+    /// A label on every metric would break the queries that match on all of a series' labels.
+    pub fn identify(&self, namespace: &str) {
+        self.info.reset();
+        self.info.with_label_values(&[namespace]).set(1);
+    }
+
+    /// Starts a route's count of double runs at zero, so that the first shows as an increase.
+    pub fn announce(&self, route: &RouteCounters) {
+        self.gaps.with_label_values(&[&route.label, Gap::RanTwice.name()]);
     }
 
     pub fn request(&self, route: &RouteCounters, outcome: Outcome) {

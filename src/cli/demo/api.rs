@@ -18,7 +18,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Notify, time::sleep};
 
-use super::{Result, client};
+use super::{Result, client, held};
 
 const ATTEMPT: &str = "X-Idempotency-Attempt";
 const RESUMED: &str = "X-Idempotency-Resumed";
@@ -39,16 +39,20 @@ impl Api {
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
         while let Ok((stream, _)) = listener.accept().await {
             let api = self.clone();
-            let service = service_fn(move |request| api.clone().create_shipment(request));
+            let service = service_fn(move |request| api.clone().handle(request));
             tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
         }
     }
 
     /// An error closes the connection with no answer, which is all that the proxy sees of a crash.
-    async fn create_shipment(
-        self: Arc<Self>,
-        request: Request<Incoming>,
-    ) -> Result<Response<Full<Bytes>>> {
+    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>> {
+        match request.uri().path() {
+            "/shipments" => self.create_shipment(request).await,
+            _ => held::serve(&request),
+        }
+    }
+
+    async fn create_shipment(&self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>> {
         let (head, body) = request.into_parts();
         let parcel: Value = serde_json::from_slice(&body.collect().await?.to_bytes())?;
         let attempt = head.headers.get(ATTEMPT).ok_or("checkpoints are off")?;
@@ -102,7 +106,7 @@ fn in_doubt() -> Result<Response<Full<Bytes>>> {
     respond(StatusCode::BAD_GATEWAY, json!({ "title": "The checkpoint failed" }))
 }
 
-fn respond(status: StatusCode, body: Value) -> Result<Response<Full<Bytes>>> {
+pub fn respond(status: StatusCode, body: Value) -> Result<Response<Full<Bytes>>> {
     let response = Response::builder().status(status).header(CONTENT_TYPE, "application/json");
     Ok(response.body(body.to_string().into())?)
 }

@@ -4,9 +4,10 @@
 
 mod api;
 mod client;
+mod held;
 mod proxy;
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, pin::pin, sync::Arc, time::Duration};
 
 use tokio::{net::TcpListener, runtime, signal, task::JoinSet, time};
 
@@ -20,17 +21,36 @@ const RESPELLED: &str = r#"{ "grams":5e3, "city":"\u004cisbon" }"#;
 const OTHER_PARCEL: &str = r#"{"city": "Porto", "grams": 5000}"#;
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
-pub fn run(out: &mut impl io::Write) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Then leaves a few writes held, and serves the console until Ctrl-C
+    #[arg(long)]
+    console: bool,
+}
+
+pub fn run(arguments: &Arguments, out: &mut impl io::Write) -> Result<()> {
     runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        tokio::select! {
+        let mut interrupt = pin!(signal::ctrl_c());
+        let playing = async {
+            let proxy = play(out).await?;
+            if arguments.console {
+                held::leave(out, &proxy).await?;
+            }
+            Result::Ok(proxy)
+        };
+        let _proxy = tokio::select! {
             biased;
-            _ = signal::ctrl_c() => Err("it was interrupted".into()),
-            result = time::timeout(TIME_LIMIT, play(out)) => result?,
+            _ = &mut interrupt => return Err("it was interrupted".into()),
+            result = time::timeout(TIME_LIMIT, playing) => result??,
+        };
+        if arguments.console {
+            interrupt.await?;
         }
+        Ok(())
     })
 }
 
-async fn play(out: &mut impl io::Write) -> Result<()> {
+async fn play(out: &mut impl io::Write) -> Result<Proxy> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let backend = listener.local_addr()?;
     let proxy = Proxy::start(backend).await?;
@@ -100,7 +120,7 @@ async fn play(out: &mut impl io::Write) -> Result<()> {
     expect_charges(out, &api, 4)?;
 
     writeln!(out, "\nFour shipments, four charges.")?;
-    Ok(())
+    Ok(proxy)
 }
 
 fn expect(out: &mut impl io::Write, answer: &Answer, label: &str) -> Result<()> {

@@ -14,10 +14,11 @@ use http::Request;
 use tempfile::TempDir;
 use tokio::time::sleep;
 
-use super::{Result, client};
+use super::{Result, client, held};
 
 const CONFIG: &str = r#"
 [store]
+namespace = "demo"
 timeout = "10s"               # the machine may still be busy compiling
 
 [[route]]
@@ -39,7 +40,7 @@ impl Proxy {
     pub async fn start(upstream: SocketAddr) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("idemproxy-demo-").tempdir()?;
         let (config, log) = (folder.path().join("proxy.toml"), folder.path().join("proxy.log"));
-        fs::write(&config, CONFIG)?;
+        fs::write(&config, [CONFIG, held::ROUTES].concat())?;
         let (address, admin) = free_addresses()?;
 
         let mut command = Command::new(env::current_exe()?);

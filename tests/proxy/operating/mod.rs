@@ -2,6 +2,7 @@
 
 mod cli;
 mod command_line;
+mod console;
 mod gaps;
 mod lifecycle;
 mod records;

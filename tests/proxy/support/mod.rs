@@ -1,5 +1,6 @@
 //! What the scenarios are played with: a proxy, a store, a scripted upstream and a client.
 
+mod browser;
 mod client;
 mod clock;
 mod faults;
@@ -29,6 +30,7 @@ use std::{
 use tempfile::TempDir;
 
 pub use self::{
+    browser::Browser,
     client::{Answer, Request},
     clock::{seconds_to_midnight, stay_clear_of_midnight, unix_time},
     faults::*,

@@ -1,0 +1,48 @@
+// The admin token. It is kept for this tab only, and is never put in an address.
+
+import { box, button, field, h, modal, p } from "./dom.js";
+
+/** Calls that are refused together share one question. @type {Promise<boolean> | null} */
+let asking = null;
+
+/** @returns {Record<string, string>} */
+export function authorization() {
+  // A header's value is bytes.
+  const bytes = new TextEncoder().encode(sessionStorage.getItem("token") ?? "");
+  return bytes.length ? { Authorization: `Bearer ${String.fromCharCode(...bytes)}` } : {};
+}
+
+/** Returns whether there is another token to try. @param {Record<string, string>} refused */
+export async function askForToken(refused) {
+  const current = authorization().Authorization;
+  if (current && current !== refused.Authorization) return true;
+  asking ??= ask(Boolean(current)).finally(() => {
+    asking = null;
+  });
+  return asking;
+}
+
+/** @param {boolean} wasWrong @returns {Promise<boolean>} */
+function ask(wasWrong) {
+  sessionStorage.removeItem("token");
+  const input = h("input", { name: "token", type: "password", required: true });
+  const submit = h("button", { className: "primary" }, "Continue");
+  const cancel = button("Cancel", () => dialog.close());
+  const form = h(
+    "form",
+    {},
+    wasWrong && box("warning", p("The proxy refused that token.")),
+    p("It is the value of ", h("code", {}, "admin.token"), " in the proxy's configuration."),
+    field("Admin token", input, "It is forgotten when you close this tab."),
+    box("row", submit, cancel),
+  );
+  const dialog = modal("Enter the admin token", form);
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    sessionStorage.setItem("token", input.value.trim());
+    dialog.close("given");
+  };
+  return new Promise((done) => {
+    dialog.addEventListener("close", () => done(dialog.returnValue === "given"));
+  });
+}
