@@ -125,15 +125,17 @@ function list(writes, reload, more) {
   const { lookUp, ran, didNotRun } = actions(chosen, reload);
   const total = h("strong", { className: "grow" });
   const bar = box("card row bar", total, lookUp, ran, didNotRun);
-  const place = box("");
+  const summary = `${more ? "the first " : ""}${words.count(rows.length, "held write")}`;
+  const top = h("label", { className: "check all" }, all, `Select ${summary}`);
+  const items = h("ul", { className: "list writes" }, ...rows.map((it) => row(it.write, it.tick)));
 
   function update() {
     const number = chosen().length;
     all.checked = number === rows.length;
     all.indeterminate = number > 0 && !all.checked;
-    total.textContent = `${number} selected`;
+    fill(total, `${number} selected`, small("Enter on a checkbox jumps here"));
     lookUp.disabled = !chosen().some((write) => write.has_lookup);
-    if (number > 0) place.append(bar);
+    if (number > 0) top.after(bar);
     else bar.remove();
   }
 
@@ -141,14 +143,13 @@ function list(writes, reload, more) {
     for (const { tick } of rows) tick.checked = all.checked;
     update();
   };
-  const summary = `${more ? "the first " : ""}${words.count(rows.length, "held write")}`;
-  fill(
-    place,
-    h("label", { className: "check all" }, all, `Select ${summary}`),
-    h("ul", { className: "list writes" }, ...rows.map(({ write, tick }) => row(write, tick))),
-    more,
-  );
-  return place;
+  const selection = box("selection", top, items, more);
+  selection.onkeydown = (event) => {
+    if (event.key !== "Enter" || !(event.target instanceof HTMLInputElement)) return;
+    event.preventDefault();
+    (lookUp.disabled ? ran : lookUp).focus();
+  };
+  return selection;
 }
 
 /** @param {Write} write @param {HTMLElement} tick */

@@ -1,7 +1,7 @@
 // The three things that an operator can do to held writes, to one or to many.
 
 import * as api from "./api.js";
-import { announce, box, button, field, fill, h, messageOf, modal, note, p, small } from "./dom.js";
+import { announce, box, button, field, h, messageOf, modal, note, p, small } from "./dom.js";
 import * as words from "./words.js";
 
 /**
@@ -48,7 +48,7 @@ function lookUp(writes) {
     async apply(write, author) {
       if (!write.has_lookup) return unsettled("Still held. There is no lookup to run.");
       const { result, finding, detail } = await api.lookUp(write.id, author);
-      if (result !== "held") return settled(`${words.action(result)}.`);
+      if (result !== "held") return settled(`${words.action(result)}, as the lookup showed.`);
       return unsettled(`Still held. ${words.finding(finding)}${detail ? ` (${detail})` : ""}.`);
     },
   };
@@ -137,6 +137,8 @@ function ask(writes, plan, reload) {
   );
   const form = h("form", {}, fields, box("row", submit, cancel));
   const dialog = modal(plan.title, form);
+  // A stray key must not accept a risk.
+  if (document.activeElement?.matches("[name=accept]")) reason.focus();
 
   form.onsubmit = async (event) => {
     event.preventDefault();
@@ -169,9 +171,7 @@ function names(writes) {
     .slice(0, MAX_NAMED)
     .map((write) => box("", h("bdi", {}, words.request(write)), note(write.note)));
   const rest = writes.length - MAX_NAMED;
-  const card = box("card");
-  fill(card, ...named, rest > 0 && small(`and ${rest} more`));
-  return card;
+  return box("card", ...named, rest > 0 && small(`and ${rest} more`));
 }
 
 /** @param {unknown} error */

@@ -22,8 +22,8 @@ export const finding = glossary({
 
 export const action = glossary({
   held: "Held",
-  recovered: "It ran: a lookup found it",
-  freed: "It did not run: a lookup found nothing",
+  recovered: "It ran",
+  freed: "It did not run, and was freed",
   resent: "Sent again for a retry",
   resolved: "Marked as having run",
   released: "Freed to run again",

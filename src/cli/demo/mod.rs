@@ -9,7 +9,13 @@ mod proxy;
 
 use std::{collections::BTreeMap, io, pin::pin, sync::Arc, time::Duration};
 
-use tokio::{net::TcpListener, runtime, signal, task::JoinSet, time};
+use tokio::{
+    net::TcpListener,
+    runtime,
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+    time,
+};
 
 use self::{api::Api, client::Answer, proxy::Proxy};
 use crate::base::BoxError;
@@ -30,7 +36,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, out: &mut impl io::Write) -> Result<()> {
     runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut interrupt = pin!(signal::ctrl_c());
+        let mut interrupt = pin!(interruption()?);
         let playing = async {
             let proxy = play(out).await?;
             if arguments.console {
@@ -40,13 +46,27 @@ pub fn run(arguments: &Arguments, out: &mut impl io::Write) -> Result<()> {
         };
         let _proxy = tokio::select! {
             biased;
-            _ = &mut interrupt => return Err("it was interrupted".into()),
+            () = &mut interrupt => return Err("it was interrupted".into()),
             result = time::timeout(TIME_LIMIT, playing) => result??,
         };
         if arguments.console {
-            interrupt.await?;
+            interrupt.await;
         }
         Ok(())
+    })
+}
+
+/// Any of these would otherwise end the demo and leave its proxy running.
+fn interruption() -> io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
     })
 }
 

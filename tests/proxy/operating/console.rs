@@ -186,8 +186,8 @@ fn a_write_is_looked_up_by_keyboard_alone() {
     browser.press(" ");
     // The proxy refuses while its own lookup is under way.
     until("an operator's lookup", || {
-        tab_to("Look up now");
-        browser.press(&Browser::ENTER.to_string());
+        // One to reach the actions, and one to take the first.
+        browser.press(&Browser::ENTER.to_string().repeat(2));
         tab_to("by");
         browser.press(&format!("on call{}", Browser::ENTER));
         let notice = until_some("the result", || {
