@@ -4,11 +4,18 @@
 
 mod api;
 mod client;
+mod held;
 mod proxy;
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, pin::pin, sync::Arc, time::Duration};
 
-use tokio::{net::TcpListener, runtime, signal, task::JoinSet, time};
+use tokio::{
+    net::TcpListener,
+    runtime,
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+    time,
+};
 
 use self::{api::Api, client::Answer, proxy::Proxy};
 use crate::base::BoxError;
@@ -20,17 +27,50 @@ const RESPELLED: &str = r#"{ "grams":5e3, "city":"\u004cisbon" }"#;
 const OTHER_PARCEL: &str = r#"{"city": "Porto", "grams": 5000}"#;
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
-pub fn run(out: &mut impl io::Write) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Then leaves a few writes held, and serves the console until Ctrl-C
+    #[arg(long)]
+    console: bool,
+}
+
+pub fn run(arguments: &Arguments, out: &mut impl io::Write) -> Result<()> {
     runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        tokio::select! {
+        let mut interrupt = pin!(interruption()?);
+        let playing = async {
+            let proxy = play(out).await?;
+            if arguments.console {
+                held::leave(out, &proxy).await?;
+            }
+            Result::Ok(proxy)
+        };
+        let _proxy = tokio::select! {
             biased;
-            _ = signal::ctrl_c() => Err("it was interrupted".into()),
-            result = time::timeout(TIME_LIMIT, play(out)) => result?,
+            () = &mut interrupt => return Err("it was interrupted".into()),
+            result = time::timeout(TIME_LIMIT, playing) => result??,
+        };
+        if arguments.console {
+            interrupt.await;
+        }
+        Ok(())
+    })
+}
+
+/// Any of these would otherwise end the demo and leave its proxy running.
+fn interruption() -> io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
         }
     })
 }
 
-async fn play(out: &mut impl io::Write) -> Result<()> {
+async fn play(out: &mut impl io::Write) -> Result<Proxy> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let backend = listener.local_addr()?;
     let proxy = Proxy::start(backend).await?;
@@ -100,7 +140,7 @@ async fn play(out: &mut impl io::Write) -> Result<()> {
     expect_charges(out, &api, 4)?;
 
     writeln!(out, "\nFour shipments, four charges.")?;
-    Ok(())
+    Ok(proxy)
 }
 
 fn expect(out: &mut impl io::Write, answer: &Answer, label: &str) -> Result<()> {
