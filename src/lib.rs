@@ -22,6 +22,7 @@ mod server;
 #[cfg(test)]
 mod simulation;
 mod store;
+mod survey;
 mod telemetry;
 mod upstream;
 

@@ -9,7 +9,7 @@ const LAYERS: &[&[&str]] = &[
     &["base"],
     &["policy", "telemetry"],
     &["request", "store", "upstream"],
-    &["record", "caller"],
+    &["record", "caller", "survey"],
     &["ledger"],
     &["guard", "holds"],
     &["proxy", "admin", "config"],

@@ -23,6 +23,7 @@ const FILES: &[(&str, &str)] = files![
     "held.js",
     "history.js",
     "main.js",
+    "report.js",
     "routes.js",
     "settle.js",
     "token.js",

@@ -36,6 +36,7 @@ use crate::{
     policy::{Mode, OnStoreError, Policy},
     request::{Route, Routes},
     store::{Backend, StoreError},
+    survey::Survey,
     telemetry::{Gap, Metrics},
     upstream::Pool,
 };
@@ -54,6 +55,7 @@ pub struct Admin {
     pub upstream: Pool,
     pub store: Backend,
     pub routes: Arc<ArcSwap<Routes>>,
+    pub survey: Arc<Survey>,
     pub namespace: String,
     pub digest_key: DigestKey,
     pub in_flight: Arc<InFlight>,
@@ -79,7 +81,7 @@ pub async fn handle(admin: Arc<Admin>, request: Request<Incoming>) -> Response<B
 async fn dispatch(admin: &Admin, request: Request<Incoming>) -> Handled {
     let (head, body) = request.into_parts();
     let path: Vec<&str> = head.uri.path().split('/').filter(|s| !s.is_empty()).collect();
-    if let ["records" | "drain" | "history" | "erase" | "routes", ..] = path[..] {
+    if let ["records" | "drain" | "history" | "erase" | "routes" | "report", ..] = path[..] {
         access::authorize(admin, &head.headers)?;
     }
     let query = head.uri.query().unwrap_or("");
@@ -113,13 +115,14 @@ async fn dispatch(admin: &Admin, request: Request<Incoming>) -> Handled {
         (Method::POST, ["records", id, "lookup"]) => records::look_up(admin, id, query).await,
         (Method::GET, ["history"]) => records::history(admin, query).await,
         (Method::POST, ["erase"]) => records::erase(admin, query).await,
+        (Method::GET, ["report"]) => json(&admin.survey.report()),
         (Method::GET, ["routes"]) => routes(admin),
         (Method::POST, ["drain"]) => drain(admin).await,
         (
             _,
             [
                 "live" | "ready" | "metrics" | "checkpoint" | "records" | "drain" | "history"
-                | "erase" | "routes",
+                | "erase" | "routes" | "report",
             ],
         )
         | (_, ["records", _] | ["records", _, "response" | "lookup"]) => {

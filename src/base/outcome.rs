@@ -52,6 +52,8 @@ pub struct Refusal {
     pub id: Option<String>,
     /// Goes before the code's advice in the default body.
     pub cause: Option<String>,
+    /// The parts in which a request differs from the first with its key.
+    pub differs: Option<Box<[String]>>,
 }
 
 pub struct Description {
@@ -150,6 +152,7 @@ impl From<Code> for Refusal {
             retry_after: (code.describe().transient).then_some(Duration::from_secs(1)),
             id: None,
             cause: None,
+            differs: None,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::{
     fmt,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use rustls::{
@@ -88,4 +89,26 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
 
 fn about<E: fmt::Display>(path: &Path) -> impl Fn(E) -> String {
     move |cause| format!("{}: {cause}", path.display())
+}
+
+/// When the first certificate in a file expires, in seconds since the epoch.
+pub fn expiry(path: &Path) -> Option<u64> {
+    use rustls::{CertificateError::ExpiredContext, Error::InvalidCertificate};
+
+    // rustls tells the date only when it finds that it has passed.
+    let (chain, never) = (
+        certificates(path).ok()?,
+        rustls::pki_types::UnixTime::since_unix_epoch(Duration::from_secs(1 << 40)),
+    );
+    let parsed = rustls::server::ParsedCertificate::try_from(chain.first()?).ok()?;
+    match rustls::client::verify_server_cert_signed_by_trust_anchor(
+        &parsed,
+        &RootCertStore::empty(),
+        &[],
+        never,
+        &[],
+    ) {
+        Err(InvalidCertificate(ExpiredContext { not_after, .. })) => Some(not_after.as_secs()),
+        _ => None,
+    }
 }

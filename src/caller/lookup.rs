@@ -69,7 +69,7 @@ impl CallerCache {
             if let Some(name) = remembered() {
                 return Ok(name);
             }
-            let name = self.ask(lookup, headers).await?;
+            let name = self.ask(lookup, crate::request::with_trace(headers, request)).await?;
             lock(&self.known).insert(question, (Instant::now(), name.clone()));
             Ok(name)
         };

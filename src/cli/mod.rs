@@ -3,8 +3,12 @@
 mod check;
 mod compare;
 mod demo;
+mod explain;
+mod init;
+mod openapi;
 mod records;
 mod remote;
+mod report;
 
 use std::{
     ffi::{OsStr, OsString},
@@ -25,7 +29,9 @@ use crate::{
 
 const EXAMPLES: &str = "\
 Examples:
-  idemproxy --upstream http://127.0.0.1:3000
+  idemproxy --upstream http://127.0.0.1:3000 --observe
+  idemproxy report
+  idemproxy init --upstream http://127.0.0.1:3000 --admin 127.0.0.1:9901 > proxy.toml
   idemproxy --upstream http://127.0.0.1:3000 --store redis://127.0.0.1:6379
   idemproxy check --config proxy.toml
   idemproxy records list --state unknown
@@ -44,10 +50,20 @@ struct Arguments {
     /// Where clients connect [default: 127.0.0.1:8080]
     #[arg(long, global = true, env = "IDEMPROXY_LISTEN", value_name = "ADDR")]
     listen: Option<Listen>,
-    /// The admin port [default: 127.0.0.1:9901]
-    #[arg(long, global = true, env = "IDEMPROXY_ADMIN", value_name = "ADDR")]
-    admin: Option<Listen>,
-    /// A redis:// or rediss:// URL, or the path of an embedded store [default: idemproxy.db]
+    /// The admin port; `report` and `init` take one for each replica [default: 127.0.0.1:9901]
+    #[arg(
+        long,
+        global = true,
+        env = "IDEMPROXY_ADMIN",
+        value_name = "ADDR",
+        num_args = 1,
+        value_delimiter = ','
+    )]
+    admin: Vec<Listen>,
+    /// Forwards every request unchanged, and finds the duplicates for `idemproxy report`
+    #[arg(long, global = true, env = "IDEMPROXY_OBSERVE", value_parser = clap::builder::FalseyValueParser::new())]
+    observe: bool,
+    /// A Redis or PostgreSQL URL, or the path of an embedded store [default: idemproxy.db]
     #[arg(
         long,
         global = true,
@@ -63,7 +79,13 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Checks the configuration offline, and prints each route's effective policy
-    Check,
+    Check(check::Arguments),
+    /// Shows which endpoints get duplicates, as proxies in observe mode have found
+    Report(report::Arguments),
+    /// Prints a configuration file, from a report, an OpenAPI document or both
+    Init(init::Arguments),
+    /// Says what the proxy would do with a request, and why
+    Explain(explain::Arguments),
     /// Lists, shows, releases and resolves the records of a running proxy
     Records(records::Arguments),
     /// Turns a running proxy unready, and waits until its writes in flight are stored
@@ -110,12 +132,21 @@ fn execute(arguments: Arguments, out: &mut impl Write) -> Result<ExitCode, Failu
         file: arguments.config,
         upstream: arguments.upstream,
         listen: arguments.listen,
-        admin: arguments.admin,
+        admin: arguments.admin.first().copied(),
+        observe: arguments.observe,
         store: arguments.store,
     };
+    let admins = &arguments.admin;
+    if admins.len() > 1 && !matches!(arguments.command, Some(Command::Report(_) | Command::Init(_)))
+    {
+        return Err(Failure::Usage("only `report` and `init` take more than one --admin".into()));
+    }
     match arguments.command {
         None => server::run(Config::load(&sources)?, sources)?,
-        Some(Command::Check) => check::print(&Config::load(&sources)?, out)?,
+        Some(Command::Check(arguments)) => check::run(&arguments, &Config::load(&sources)?, out)?,
+        Some(Command::Report(arguments)) => report::run(&arguments, admins, &sources, out)?,
+        Some(Command::Init(arguments)) => init::run(&arguments, admins, &sources, out)?,
+        Some(Command::Explain(arguments)) => explain::run(&arguments, &sources, out)?,
         Some(Command::Records(arguments)) => records::run(arguments, &sources, out)?,
         Some(Command::Drain(arguments)) => {
             Remote::new(arguments, &sources)?.drain()?;

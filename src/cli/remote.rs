@@ -20,7 +20,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// The proxy's own `drain_timeout` ends a drain long before this.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Arguments {
     /// The admin token, unless the configuration file has it

@@ -32,6 +32,24 @@ pub const OPTIONAL: [&str; 16] = [
     "bytes_per_day",
 ];
 
+/// What serde says, and what the author of a file would.
+const PLAIN_WORDS: [(&str, &str); 14] = [
+    ("unknown field", "unknown setting"),
+    ("missing field", "missing setting"),
+    ("unknown variant", "unknown value"),
+    ("expected a nonzero usize", "expected a whole number above 0"),
+    ("expected u8", "expected a small whole number"),
+    ("expected u16", "expected a whole number up to 65535"),
+    ("expected u64", "expected a whole number that is not negative"),
+    ("expected path string", "expected a path in quotes"),
+    ("expected a boolean", "expected true or false"),
+    ("expected a sequence", "expected a list"),
+    ("expected a map", "expected a table"),
+    (": sequence,", ": a list,"),
+    (": map,", ": a table,"),
+    (": floating point", ": the fraction"),
+];
+
 pub struct Document<'a> {
     text: &'a str,
     file: Option<&'a Path>,
@@ -111,12 +129,14 @@ impl<'a> Document<'a> {
     }
 
     fn error(&self, offset: Option<usize>, cause: &str) -> ConfigError {
-        let mut cause = cause.replace("unknown field", "unknown setting");
+        let mut cause = PLAIN_WORDS
+            .iter()
+            .fold(cause.to_owned(), |cause, (theirs, ours)| cause.replace(theirs, ours));
         // serde quotes a string that stands where something else should, and it may be a secret.
         if cause.starts_with("invalid type: string ")
             && let Some((_, expected)) = cause.rsplit_once(", expected ")
         {
-            cause = format!("expected {}, not a string", expected.replace("sequence", "list"));
+            cause = format!("expected {}, not a string", expected);
         }
         ConfigError {
             file: self.file.map(Path::to_owned),

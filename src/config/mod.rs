@@ -54,6 +54,7 @@ use self::document::Document;
 pub use self::{route::RouteTable, settings::*, values::Listen};
 use crate::{
     base::{one_or_many::OneOrMany, text::Secret},
+    policy::Mode,
     request::Routes,
     store::Location,
     upstream::Origin,
@@ -67,6 +68,8 @@ pub struct Sources {
     pub listen: Option<Listen>,
     pub admin: Option<Listen>,
     pub store: Option<Secret>,
+    /// Turns every route that would enforce into one that observes.
+    pub observe: bool,
 }
 
 pub struct Config {
@@ -75,6 +78,8 @@ pub struct Config {
     /// The effective settings of each route, the defaults last.
     pub tables: Vec<RouteTable>,
     pub location: Location,
+    /// Tells one version of the file from the next.
+    pub digest: String,
 }
 
 /// What holds for the life of the process. Its paths are resolved, and its files were readable.
@@ -116,6 +121,12 @@ impl Config {
             upstream.late_timeout.0 = upstream.late_timeout.0.max(upstream.timeout.0);
         }
 
+        for route in file.route.iter_mut().chain([&mut file.defaults]) {
+            if sources.observe && route.mode == Mode::Enforce {
+                route.mode = Mode::Observe;
+            }
+        }
+
         let blame = |invalid| document.blame("", invalid);
         let store_folder = (sources.store.as_ref()).map_or(sources.folder(), |_| Path::new(""));
         let location = check::store(&file.store, store_folder).map_err(blame)?;
@@ -129,7 +140,17 @@ impl Config {
             store: file.store,
             log: file.log,
         };
-        Ok(Self { settings, routes, tables, location })
+        Ok(Self { settings, routes, tables, location, digest: digest(text) })
+    }
+
+    /// A route for each protocol, by which the report reads requests that have none.
+    pub fn probes() -> Result<Routes, ConfigError> {
+        let route = |name| format!("[[route]]\nmatch = 'POST /{name}'\npreset = '{name}'\n");
+        let text = format!(
+            "upstream.url = 'http://unused'\n{}",
+            ["soap", "graphql", "jsonrpc"].map(route).concat()
+        );
+        Ok(Self::parse(&text, &Sources::default())?.routes)
     }
 
     /// Only the policies, so that comparing two bodies needs no upstream, store or secret.
@@ -175,7 +196,16 @@ impl Admin {
     }
 }
 
+fn digest(text: &str) -> String {
+    hex::encode(&crate::base::digest::Digest::of(text.as_bytes()).0[..4])
+}
+
 impl Sources {
+    /// Of the file as it is now.
+    pub fn digest(&self) -> Option<String> {
+        self.text().ok().map(|text| digest(&text))
+    }
+
     /// Reads the sections named in `only`, or all of them.
     fn read<'a>(
         &'a self,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header::ACCEPT_ENCODING};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Dialect, Proxy, cors::LookupReply, intake::Rejection, read_on, replay};
+use super::{Dialect, Proxy, cors::LookupReply, intake::Rejection, read_on, replay, spans::Span};
 use crate::{
     base::{
         body,
@@ -46,7 +46,8 @@ impl Call {
         let Policy { key, caller, .. } = &matched.route.policy;
         let logged = |name: &str| {
             let mut secrets = key.headers.iter().chain(&caller.headers);
-            let value = proxy.options.call_log.and_then(|_| request.get(name))?;
+            let value = (proxy.options.call_log.is_some() || proxy.spans.is_some())
+                .then(|| request.get(name))??;
             secrets.all(|secret| secret.0 != name).then(|| value.clone())
         };
         let call = Self {
@@ -92,6 +93,7 @@ impl Client for Call {
         if self.sender.is_none() {
             return;
         }
+        let mut differs = None;
         let (outcome, original, response) = match reply {
             Reply::Forwarded(outcome, response) => (outcome, None, response),
             Reply::Replay(outcome, replay) => (
@@ -100,6 +102,7 @@ impl Client for Call {
                 replay::respond(replay, &self.accept_encoding, &self.matched.route),
             ),
             Reply::Refused(it) => {
+                differs.clone_from(&it.differs);
                 if it.code == Code::OutcomeUnknown && it.record.is_some() {
                     self.proxy.metrics.held.inc();
                 }
@@ -112,7 +115,7 @@ impl Client for Call {
         };
         let Proxy { metrics, options, .. } = &*self.proxy;
         let duration = self.started.elapsed();
-        metrics.request(&self.matched.route.counters, outcome);
+        metrics.request(&self.matched.route.counters, outcome, response.status());
         metrics.guarded_latency.observe(duration.as_secs_f64());
         if let Some(format) = options.call_log {
             let line = CallLine {
@@ -122,11 +125,25 @@ impl Client for Call {
                 identity: self.identity,
                 call: self.id,
                 original,
+                differs: differs.as_deref(),
                 duration,
                 traceparent: self.trace[0].as_ref(),
                 request_id: self.trace[1].as_ref(),
             };
             line.log(format);
+        }
+        if let Some(spans) = &self.proxy.spans {
+            let (route, record) =
+                (&self.matched.route.label, self.identity.map(|(record, ..)| record));
+            spans.add(Span {
+                route,
+                traceparent: self.trace[0].as_ref(),
+                call: self.id,
+                record,
+                outcome,
+                status: response.status(),
+                duration,
+            });
         }
         self.send(response);
     }

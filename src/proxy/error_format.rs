@@ -52,7 +52,9 @@ impl Refusal {
         let (code, title, advice) = (self.code.as_str(), self.code.describe().title, self.advice());
         let detail =
             self.cause.as_ref().map_or(advice.to_string(), |cause| format!("{cause} {advice}"));
-        let message = format!("{code}: {title}. {detail}");
+        let differs =
+            self.differs.as_ref().map(|names| format!(" It differs in {}.", names.join(", ")));
+        let message = format!("{code}: {title}.{} {detail}", differs.unwrap_or_default());
         // What passes if it is sent again unchanged is not the sender's fault.
         let is_senders = status < 500 && self.retry_after.is_none();
         match format {
@@ -95,7 +97,10 @@ impl Refusal {
     }
 
     /// Adds a duplicate's `id` by hand, so that it is passed on digit for digit.
-    fn members(&self, object: serde_json::Value) -> String {
+    fn members(&self, mut object: serde_json::Value) -> String {
+        if let Some(differs) = &self.differs {
+            object["differs"] = json!(differs);
+        }
         let mut text = object.to_string();
         if self.code == Code::DuplicateReference {
             text.pop();

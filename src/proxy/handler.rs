@@ -27,6 +27,7 @@ use super::{
     forwarding::{self, Peer},
     intake::{Intake, Rejection},
     pass, replay,
+    tap::Tap,
 };
 use crate::{
     base::{
@@ -109,7 +110,13 @@ pub fn handle(
         headers::remove_hop_by_hop(request.headers_mut(), &[]);
     }
     let upgrade = is_upgrade.then(|| hyper::upgrade::on(&mut request));
-    let request = request.map(body::boxed);
+    let (mut request, mut tap) = (request.map(body::boxed), None);
+    if let Some(Matched { route, .. }) =
+        matched.as_ref().filter(|it| it.route.policy.mode == Mode::Observe && !is_upgrade)
+    {
+        let tapped = Tap::attach(&proxy, route, request, started);
+        (request, tap) = (tapped.0, Some(tapped.1));
+    }
     let flow = match matched {
         _ if head_size > MAX_HEAD => Flow::HeadTooLarge,
         Some(matched) if is_guarded => {
@@ -143,6 +150,9 @@ pub fn handle(
                 pass::conclude(&proxy, &route, &dialect, forwarded, started)
             }
         };
+        if let Some(mut tap) = tap {
+            tap.status = Some(response.status());
+        }
         if let Some(cors) = cors {
             cors.apply(&mut response);
         }

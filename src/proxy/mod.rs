@@ -11,19 +11,22 @@ mod pass;
 mod read_on;
 mod refusal;
 mod replay;
+mod spans;
+mod tap;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use tokio_util::task::TaskTracker;
 
-pub use self::{error_format::Dialect, forwarding::Peer, handler::handle};
+pub use self::{error_format::Dialect, forwarding::Peer, handler::handle, spans::Spans};
 use crate::{
     base::body::spool::Spool,
     caller::Callers,
     guard::{Guard, InFlight},
     request::{Realm, Routes},
     store::Backend,
+    survey::Survey,
     telemetry::{LogFormat, Metrics, warn_throttled},
     upstream::Pool,
 };
@@ -43,6 +46,8 @@ pub struct Proxy {
     /// Client connections, and the tunnels that some of them become.
     pub connections: TaskTracker,
     pub metrics: Arc<Metrics>,
+    pub spans: Option<Arc<Spans>>,
+    pub survey: Arc<Survey>,
 }
 
 pub struct Options {

@@ -71,7 +71,7 @@ pub fn conclude(
         Ok(response) => (Outcome::Passed, response),
         Err(refusal) => (Outcome::Error(refusal.code), refusal.to_response(&route.policy, dialect)),
     };
-    proxy.metrics.request(&route.counters, outcome);
+    proxy.metrics.request(&route.counters, outcome, response.status());
     (proxy.metrics.unguarded_latency).observe(started.elapsed().as_secs_f64());
     response
 }

@@ -41,7 +41,10 @@ pub fn decide<'a>(
     match write.compare(&record.meta.fingerprint, request) {
         Comparison::Same if record.meta.caller == write.caller => {}
         Comparison::UnknownScheme => return Action::Refuse(Code::StoreUnavailable.about(write.id)),
-        _ => return Action::Refuse(Code::KeyReused.about(write.id)),
+        _ => {
+            let differs = write.differences(&record.meta.fingerprint).map(Into::into);
+            return Action::Refuse(Refusal { differs, ..Code::KeyReused.about(write.id) });
+        }
     }
     let attempt = match &record.state {
         State::Done(answer) => return Action::Replay(answer),

@@ -36,6 +36,7 @@ const SITE: u8 = 0x05;
 const CONNECTION: u8 = 0x06;
 const SIGNATURE: u8 = 0x07;
 const AUDIENCE: u8 = 0x08;
+const PARTS: u8 = 0x09;
 const DONE_TTL: u8 = 0x41;
 const SUCCESS_STATUSES: u8 = 0x42;
 
@@ -127,6 +128,7 @@ impl Stored for Record {
                 SITE => fingerprint.site = Some(Site(array(&mut content)?)),
                 CONNECTION => fingerprint.connection = Some(ShortDigest(array(&mut content)?)),
                 SIGNATURE => fingerprint.signature = Some(ShortDigest(array(&mut content)?)),
+                PARTS => fingerprint.parts = content,
                 DONE_TTL => done_ttl = Some(duration(&mut content)?),
                 SUCCESS_STATUSES => success = lines(&content)?,
                 _ => details
@@ -254,6 +256,7 @@ fn write_fingerprint_fields(fingerprint: &Fingerprint, out: &mut Vec<u8>) {
     put_lines(out, IGNORED_COOKIES, &fingerprint.scope.ignored_cookies);
     put_optional(out, SITE, fingerprint.site.map(|it| it.0));
     put_optional(out, CONNECTION, fingerprint.connection.map(|it| it.0));
+    put_optional(out, PARTS, Some(&fingerprint.parts).filter(|parts| !parts.is_empty()));
     put_optional(out, SIGNATURE, fingerprint.signature.map(|it| it.0));
 }
 

@@ -11,7 +11,7 @@ use crate::{
         digest::{CallerId, Hasher, ShortDigest},
         headers,
     },
-    policy::{CallerPolicy, NamedBy, Policy},
+    policy::{CallerPolicy, Header, NamedBy, Policy},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -112,4 +112,31 @@ pub fn lookup_headers(policy: &Policy, request: &HeaderMap) -> HeaderMap {
         kept.extend(values.map(|v| (name.clone(), v)).collect::<HeaderMap>());
     }
     kept
+}
+
+/// A lookup belongs to the trace of the request that caused it.
+pub fn with_trace(mut lookup: HeaderMap, request: &HeaderMap) -> HeaderMap {
+    for name in ["traceparent", "tracestate"].map(http::HeaderName::from_static) {
+        lookup.extend(request.get(&name).map(|value| (name, value.clone())));
+    }
+    lookup
+}
+
+/// The credentials themselves, where they stay the same between retries.
+pub(super) fn hash_credentials(policy: &CallerPolicy, request: &HeaderMap, hasher: &mut Hasher) {
+    if policy.named_by == NamedBy::Credentials {
+        let is_stable =
+            |it: &&Header| policy.extract.as_ref().is_none_or(|extract| extract.header.0 != it.0);
+        policy
+            .headers
+            .iter()
+            .filter(is_stable)
+            .flat_map(|name| request.get_all(&name.0))
+            .for_each(|value| _ = hasher.field(value));
+        for name in &policy.cookies {
+            cookies(request)
+                .filter(|(it, _)| *it == name.as_bytes())
+                .for_each(|(_, value)| _ = hasher.field(value));
+        }
+    }
 }

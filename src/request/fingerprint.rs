@@ -1,5 +1,6 @@
 //! What a record keeps of its request, to tell whether a later one is the same.
 
+use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{CONTENT_ENCODING, CONTENT_TYPE, COOKIE, USER_AGENT},
@@ -58,6 +59,8 @@ pub struct Fingerprint {
     /// See [`super::Caller`].
     pub connection: Option<ShortDigest>,
     pub signature: Option<ShortDigest>,
+    /// See [`super::Outline`]. Only a keyed write has any.
+    pub parts: Bytes,
 }
 
 /// Stands for a host name.
@@ -68,7 +71,16 @@ impl Fingerprint {
     /// All that format 1 keeps.
     pub fn of_format_1(digest: Digest) -> Self {
         let (scheme, scope) = (Scheme::FIRST, Scope::default());
-        Self { scheme, digest, raw: None, scope, site: None, connection: None, signature: None }
+        Self {
+            scheme,
+            digest,
+            raw: None,
+            scope,
+            site: None,
+            connection: None,
+            signature: None,
+            parts: Bytes::new(),
+        }
     }
 }
 

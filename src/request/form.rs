@@ -8,6 +8,7 @@ use super::{
     fields::{Fields, Value},
     fingerprint::ByScheme,
     media_type::Charset,
+    outline::Members,
     reading::Canonical,
     rules::Position,
 };
@@ -44,7 +45,11 @@ impl Entries {
         self.spans.is_empty()
     }
 
-    pub fn digest(mut self, domain: &str) -> ByScheme<Digest> {
+    pub fn into_canonical(mut self, domain: &str, fields: Fields) -> Canonical {
+        Canonical { digest: Some(self.digest(domain)), fields, members: Members::of(self.sorted()) }
+    }
+
+    pub fn digest(&mut self, domain: &str) -> ByScheme<Digest> {
         // In `rows[][sku]=a&rows[][wrap]=yes&rows[][sku]=b`, the order says which row is wrapped.
         let (mut order, lists) = (None, memchr::memmem::Finder::new("[]"));
         for &[start, value, _] in &self.spans {
@@ -66,7 +71,7 @@ impl Entries {
 /// `None` if a name or a value is not text in `charset`.
 pub fn parse(body: &[u8], root: Position<'_>, charset: Option<Charset>) -> Option<Canonical> {
     let (entries, fields) = entries(body, root, charset)?;
-    Some(Canonical { digest: Some(entries.digest("form")), fields })
+    Some(entries.into_canonical("form", fields))
 }
 
 pub fn entries(

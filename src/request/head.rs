@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use http::request::Parts;
+use http::{Uri, request::Parts};
 
 use super::{
     ParsedBody, Reading, Route,
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     base::digest::{Digest, Hasher},
-    policy::{BodyComparison, DedupeBy},
+    policy::{BodyComparison, ComparePolicy, DedupeBy},
 };
 
 /// Servlet containers put it in the path of a client that takes no cookies.
@@ -108,4 +108,9 @@ fn parameters_and_overrides(head: &Parts, ignored: &[String]) -> Option<Digest> 
         entries.push(name.as_bytes(), &value.as_bytes().trim_ascii().to_ascii_uppercase());
     }
     (!entries.is_empty()).then(|| entries.digest("parameters").current)
+}
+
+/// `None` if no parameter is compared.
+pub fn query_digest(uri: &Uri, compare: &ComparePolicy) -> Option<Digest> {
+    Some(form::query(uri.query()?, &compare.ignore_query)?.current)
 }

@@ -15,6 +15,7 @@ use wide::u8x16;
 use super::{
     fields::{Fields, Value},
     fingerprint::ByScheme,
+    outline::Members,
     reading::Canonical,
     rules::Position,
 };
@@ -44,12 +45,14 @@ pub fn parse(body: &[u8], position: Position<'_>) -> Option<Canonical> {
         members: Vec::with_capacity(members),
         fields: Fields::default(),
         ambiguous: false,
+        top: Members::default(),
     };
     parser.value(position, 0)?;
     parser.peek().is_none().then(|| Canonical {
         digest: (!parser.ambiguous)
             .then(|| ByScheme::both(Hasher::new("json").stream(&parser.out).finish())),
         fields: parser.fields,
+        members: parser.top,
     })
 }
 
@@ -59,6 +62,7 @@ struct Parser<'a> {
     /// The members of every object that is still open.
     members: Vec<Member>,
     fields: Fields,
+    top: Members,
     /// Whether a name was repeated or the nesting too deep, so that parsers may disagree.
     ambiguous: bool,
 }
@@ -168,8 +172,18 @@ impl Parser<'_> {
             });
             more = self.next_or_close(b'}')?;
         }
+        if depth == 1 {
+            self.note_top();
+        }
         self.sort_members(object_start, first_member);
         Some(())
+    }
+
+    fn note_top(&mut self) {
+        let kept = self.members.iter().filter(|member| member.end > member.start);
+        self.top = Members::of(
+            kept.map(|it| (it.name(&self.out), &self.out[it.start as usize..it.end as usize])),
+        );
     }
 
     /// Replaces the members that were written from `start` on with the object they make.

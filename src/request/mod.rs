@@ -19,6 +19,7 @@ mod media_type;
 mod mime;
 mod multipart;
 mod operation;
+mod outline;
 mod question;
 mod reading;
 mod router;
@@ -31,16 +32,18 @@ mod write;
 mod xml;
 
 pub use self::{
-    caller::{Caller, lookup_headers},
+    caller::{Caller, lookup_headers, with_trace},
     difference::{differences, share_a_keyless_record},
-    fingerprint::{Audience, Comparison, Fingerprint, Scheme, Site},
+    fingerprint::{Audience, Comparison, Fingerprint, Scheme, Scope, Site},
     gaps::lacks_fields,
+    head::query_digest,
     key::{InvalidKey, Key},
     media_type::{Format, as_utf8},
     operation::Operation,
+    outline::Outline,
     question::{LookupInput, Question},
     reading::{ParsedBody, ReadError, Reading, read_body},
     router::{Matched, Route, Routes},
-    values::site,
+    values::{cookies, site},
     write::{Note, Realm, ReferenceLink, Write},
 };

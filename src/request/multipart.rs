@@ -24,7 +24,7 @@ const MAX_NESTING: usize = 3;
 /// `None` if the body is malformed or cannot be read.
 pub fn upload(reader: PartReader<'_>, root: Position<'_>) -> Option<Canonical> {
     let (entries, fields) = entries(reader, root)?;
-    Some(Canonical { digest: Some(entries.digest("multipart")), fields })
+    Some(entries.into_canonical("multipart", fields))
 }
 
 /// The digest of each part of an upload, under its name.

@@ -9,7 +9,9 @@ use super::{
     form, graphql, json,
     media_type::Syntax,
     mime::{LineEnds, PartReader},
-    multipart, xml,
+    multipart,
+    outline::Members,
+    xml,
 };
 use crate::{
     base::{
@@ -37,6 +39,7 @@ pub struct ParsedBody {
 pub struct Reading {
     pub digest: Digest,
     pub fields: Fields,
+    pub members: Members,
     /// Whether it is empty, or well-formed JSON, multipart or form data.
     pub well_formed: bool,
     /// The same, with XML, and without the kinds of multipart body whose parts have no names.
@@ -76,6 +79,7 @@ pub(super) struct Canonical {
     /// `None` if its meaning is ambiguous.
     pub digest: Option<ByScheme<Digest>>,
     pub fields: Fields,
+    pub members: Members,
 }
 
 /// Reads a body that decodes to at most `limit` bytes.
@@ -138,7 +142,11 @@ pub fn read_body(
                 start,
                 1,
             )?;
-            Some(Canonical { digest: Some(ByScheme::both(digest)), fields: Fields::default() })
+            Some(Canonical {
+                digest: Some(ByScheme::both(digest)),
+                fields: Fields::default(),
+                members: Members::default(),
+            })
         })?,
         _ => {
             is_reread = false;
@@ -161,6 +169,8 @@ pub fn read_body(
     let reading = |parsed: Option<Canonical>, scheme: fn(ByScheme<Digest>) -> Digest| {
         let meaning = parsed.as_ref().and_then(|parsed| parsed.digest);
         let well_formed = parsed.is_some() || source.size() == 0;
+        let is_ambiguous = parsed.is_some() && meaning.is_none();
+        let (fields, members) = parsed.map(|it| (it.fields, it.members)).unwrap_or_default();
         Ok::<_, ReadError>(Reading {
             digest: match meaning {
                 Some(digest) if route.policy.compare.body != BodyComparison::Exact => {
@@ -171,8 +181,9 @@ pub fn read_body(
             },
             well_formed: well_formed && !matches!(syntax, Syntax::Xml),
             has_fields: well_formed && !matches!(syntax, Syntax::Parts { .. }),
-            is_ambiguous: parsed.is_some() && meaning.is_none(),
-            fields: parsed.map(|parsed| parsed.fields).unwrap_or_default(),
+            is_ambiguous,
+            fields,
+            members: if is_ambiguous { Members::default() } else { members },
         })
     };
     let is_ordered =

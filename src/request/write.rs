@@ -10,8 +10,9 @@ use http::{
 };
 
 use super::{
-    Audience, Caller, Comparison, Fingerprint, Key, LookupInput, Matched, ParsedBody, Route,
-    Scheme, Site,
+    Audience, Caller, Comparison, Fingerprint, Key, LookupInput, Matched, Outline, ParsedBody,
+    Route, Scheme, Site,
+    caller::{hash_credentials, with_trace},
     echo::Echo,
     fingerprint::{RawRequest, Scope},
     head::HeadDigest,
@@ -55,6 +56,7 @@ pub struct Write {
     first_digest: Digest,
     /// `None` if it has no key.
     raw: Option<RawRequest>,
+    outline: Option<Outline>,
     /// The method and the path, in their one spelling.
     pub request_line: Bytes,
     /// Whether a 4xx frees the key: the client may correct what is not compared, or is not known
@@ -140,7 +142,14 @@ impl Write {
             && (caller.is_anonymous || policy.caller.has_one_caller())
             && !scope.has_cookie(&head.headers);
         let raw = key.map(|_| RawRequest::new(head, body, digest_key));
+        let outline = key.map(|key| {
+            let mut secret = Hasher::new("outline");
+            scope.hash(&head.headers, secret.field(key.as_bytes()));
+            hash_credentials(&policy.caller, &head.headers, &mut secret);
+            Outline::new(digest_key.apply(secret.finish()).short(), compare, &head.uri, body)
+        });
         let fingerprint = Fingerprint {
+            parts: outline.as_ref().map(Outline::digests).unwrap_or_default(),
             scheme: Scheme::CURRENT,
             digest,
             raw: raw.map(|raw| raw.within(&scope, &head.headers)),
@@ -167,7 +176,7 @@ impl Write {
             Placeholder::Checkpoint(_) | Placeholder::Id => None,
         });
         let headers = match lookup.is_some() || reference.is_some() {
-            true => lookup_headers(policy, &head.headers),
+            true => with_trace(lookup_headers(policy, &head.headers), &head.headers),
             false => HeaderMap::new(),
         };
         Some(Self {
@@ -179,6 +188,7 @@ impl Write {
             first_digest,
             digest_key,
             raw,
+            outline,
             request_line: request_line.into(),
             is_correctable: key.is_none()
                 || !body.current.well_formed
@@ -224,6 +234,17 @@ impl Write {
         } else {
             Comparison::UnknownScheme
         }
+    }
+
+    /// The parts in which it differs from the first request, if it could have seen that one's answer.
+    pub fn differences(&self, first: &Fingerprint) -> Option<Vec<String>> {
+        let is_same_user =
+            self.may_see_answer(first) && first.connection == self.fingerprint.connection;
+        let names = match self.outline.as_ref().filter(|_| is_same_user)? {
+            _ if first.parts.is_empty() && self.fingerprint.scope.headers.is_empty() => Vec::new(),
+            outline => outline.differences(&first.parts)?,
+        };
+        Some(if names.is_empty() { vec!["body".into()] } else { names })
     }
 
     pub fn digest_under(&self, scheme: Scheme) -> Option<Digest> {

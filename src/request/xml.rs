@@ -47,7 +47,11 @@ pub fn parse(text: &str, root: Position<'_>) -> Option<Canonical> {
         ControlFlow::Continue(())
     })?;
     let digest = Hasher::new("xml").stream(&writer.out).finish();
-    Some(Canonical { digest: Some(ByScheme::both(digest)), fields: writer.fields })
+    Some(Canonical {
+        digest: Some(ByScheme::both(digest)),
+        fields: writer.fields,
+        members: Default::default(),
+    })
 }
 
 struct Writer<'r> {

@@ -143,6 +143,9 @@ async fn serve(config: Config, sources: Sources) -> Result<(), BoxError> {
     stop(&app, &proxy, interrupt).await;
     // Last, because a backend may be saving checkpoints until its writes are over.
     _ = timeout(LAST_ANSWERS, admin.close()).await;
+    if let Some(spans) = &app.proxy.spans {
+        _ = timeout(2 * LAST_ANSWERS, spans.flush()).await;
+    }
     app.store.close().await;
     info!("stopped");
     Ok(())

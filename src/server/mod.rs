@@ -18,16 +18,19 @@ use crate::{
     guard::{Guard, InFlight},
     holds::{Checkpoints, Holds},
     ledger::{Ledger, System},
-    proxy::{self, Proxy},
+    proxy::{self, Proxy, Spans},
     record::Sealer,
     request::Realm,
     store::Backend,
+    survey::Survey,
     telemetry::Metrics,
     upstream::Pool,
 };
 
 /// The parts of a running proxy.
 struct App {
+    /// Of the file as it was at the start.
+    digest: String,
     settings: Settings,
     proxy: Arc<Proxy>,
     admin: Arc<Admin>,
@@ -36,10 +39,11 @@ struct App {
 
 impl App {
     fn new(config: Config) -> Result<Self, BoxError> {
-        let Config { settings, routes, location, .. } = config;
+        let Config { settings, routes, location, digest, .. } = config;
         let Settings { server, upstream, .. } = &settings;
         let metrics = Arc::new(Metrics::new()?);
         metrics.identify(&settings.store.namespace);
+        metrics.configured(&digest);
         let latency = Some(metrics.upstream_latency.clone());
         let pool = Pool::new(settings.origin.clone(), upstream.options(), latency)?;
         let memory = Memory::new(server.max_memory.0);
@@ -55,7 +59,10 @@ impl App {
             namespace: settings.store.namespace.clone(),
             key: DigestKey::new(settings.store.digest_key.as_ref()),
         };
+        let survey = Arc::new(Survey::new(Config::probes()?));
         let proxy = Proxy {
+            spans: Spans::start(&realm.namespace, &metrics)?,
+            survey: survey.clone(),
             options: proxy::Options {
                 realm: realm.clone(),
                 body_timeout: server.body_timeout.0,
@@ -79,6 +86,7 @@ impl App {
             metrics: metrics.clone(),
         };
         let admin = Admin {
+            survey,
             token: settings.admin.token.clone(),
             is_on_loopback: settings.admin.listen.0.ip().is_loopback(),
             body_timeout: server.body_timeout.0,
@@ -100,6 +108,6 @@ impl App {
             in_flight,
             metrics,
         };
-        Ok(Self { settings, proxy: proxy.into(), admin: admin.into(), store })
+        Ok(Self { digest, settings, proxy: proxy.into(), admin: admin.into(), store })
     }
 }

@@ -27,6 +27,7 @@ pub struct CallLine<'a> {
     pub identity: Option<(RecordId, CallerId, Digest)>,
     pub call: CallId,
     pub original: Option<CallId>,
+    pub differs: Option<&'a [String]>,
     pub duration: Duration,
     pub traceparent: Option<&'a HeaderValue>,
     pub request_id: Option<&'a HeaderValue>,
@@ -55,6 +56,10 @@ impl CallLine<'_> {
         line.hex("call_id", Some(&self.call.0));
         if let Some(original) = &self.original {
             line.hex("original_call_id", Some(&original.0));
+        }
+        if let Some(differs) = self.differs {
+            line.name("differs");
+            _ = serde_json::to_writer(&mut line.out, differs);
         }
         line.number("duration_us", self.duration.as_micros() as u64);
         for (name, value) in [("traceparent", self.traceparent), ("request_id", self.request_id)] {

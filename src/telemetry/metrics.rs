@@ -26,6 +26,11 @@ pub struct Metrics {
     info: IntGaugeVec,
     requests: IntCounterVec,
     gaps: IntCounterVec,
+    responses: IntCounterVec,
+    config: IntGaugeVec,
+    pub reload_pending: IntGauge,
+    pub certificate_expiry: Gauge,
+    pub spans_dropped: IntCounter,
     pub rejected: IntCounterVec,
     pub guarded_latency: Histogram,
     pub unguarded_latency: Histogram,
@@ -55,12 +60,19 @@ pub struct Metrics {
 pub struct RouteCounters {
     label: String,
     requests: [OnceLock<IntCounter>; Outcome::COUNT],
+    /// By the first digit of the status.
+    responses: [OnceLock<IntCounter>; 10],
     gap_warnings: [Throttle; Gap::ALL.len()],
 }
 
 impl RouteCounters {
     pub fn new(label: &str) -> Self {
-        Self { label: label.into(), requests: Default::default(), gap_warnings: Default::default() }
+        Self {
+            label: label.into(),
+            requests: Default::default(),
+            responses: Default::default(),
+            gap_warnings: Default::default(),
+        }
     }
 }
 
@@ -79,9 +91,16 @@ impl Metrics {
 
         let latency = seconds("idemproxy_request_duration_seconds", "From a request's headers to its answer's.");
         let latency = add(&registry, HistogramVec::new(latency, &["guarded"]))?;
+        let build = Opts::new("idemproxy_build_info", "Always 1. Its `version` label is the proxy's.").const_label("version", env!("CARGO_PKG_VERSION"));
+        add(&registry, IntGauge::with_opts(build))?.set(1);
         let metrics = Self {
             info: add(&registry, IntGaugeVec::new(Opts::new("idemproxy_info", "Always 1. Its `store_namespace` label tells services apart."), &["store_namespace"]))?,
             requests: counters("idemproxy_requests_total", &["route", "outcome"], "Requests by route and outcome.")?,
+            responses: counters("idemproxy_responses_total", &["route", "class"], "Requests by route and class of status, such as `2xx`.")?,
+            config: add(&registry, IntGaugeVec::new(Opts::new("idemproxy_config_info", "Always 1. Its `digest` label is that of the file in force."), &["digest"]))?,
+            reload_pending: gauge("idemproxy_reload_pending", "1 while a change to the file waits for SIGHUP or a restart.")?,
+            certificate_expiry: add(&registry, Gauge::new("idemproxy_certificate_expiry_timestamp_seconds", "When the certificate of `server.tls` expires; +Inf without one."))?,
+            spans_dropped: counter("idemproxy_spans_dropped_total", "Spans that the collector did not take.")?,
             gaps: counters("idemproxy_guard_gaps_total", &["route", "cause"], "Writes that were protected less than their route suggests.")?,
             rejected: counters("idemproxy_requests_rejected_total", &["cause"], "Requests whose head was `malformed` or `too_large` to be read.")?,
             guarded_latency: latency.get_metric_with_label_values(&["true"])?,
@@ -110,6 +129,9 @@ impl Metrics {
         };
         metrics.identify("");
         metrics.reload_success.set(1);
+        metrics.certificate_expiry.set(f64::INFINITY);
+        metrics.configured("");
+        metrics.responses.get_metric_with_label_values(&["default", "2xx"])?;
         metrics.next_expiry.set(f64::INFINITY);
         metrics.records_held.get_metric_with_label_values(&["default"])?;
         // A series that starts at one shows no increase, so these start at zero.
@@ -137,10 +159,21 @@ impl Metrics {
         self.gaps.with_label_values(&[&route.label, Gap::RanTwice.name()]);
     }
 
-    pub fn request(&self, route: &RouteCounters, outcome: Outcome) {
+    pub fn request(&self, route: &RouteCounters, outcome: Outcome, status: http::StatusCode) {
+        let class = usize::from(status.as_u16() / 100);
+        route.responses[class]
+            .get_or_init(|| {
+                self.responses.with_label_values(&[&route.label, &format!("{class}xx")])
+            })
+            .inc();
         let labels = [&route.label, outcome.as_str()];
         let counter = &route.requests[outcome.index()];
         (counter.get_or_init(|| self.requests.with_label_values(&labels))).inc();
+    }
+
+    pub fn configured(&self, digest: &str) {
+        self.config.reset();
+        self.config.with_label_values(&[digest]).set(1);
     }
 
     /// `about` names the record or the field.

@@ -79,6 +79,24 @@ async function call(method, path, query = {}, json = undefined) {
 /** @param {string} id */
 const record = (id) => `records/${encodeURIComponent(id)}`;
 
+/**
+ * @typedef {object} Endpoint
+ * @property {string} endpoint
+ * @property {number} writes
+ * @property {number} keyed
+ * @property {number} repeats
+ * @property {number} while_running
+ * @property {number} after_failure
+ * @property {number | null} median_gap_ms
+ * @property {Record<string, number>} would_refuse
+ * @property {number} would_hold
+ * @property {number} would_run_twice
+ * @property {string} advice
+ */
+
+/** @returns {Promise<{seconds: number, endpoints: Endpoint[]}>} */
+export const report = () => call("GET", "report");
+
 /** @returns {Promise<{namespace: string, routes: Route[]}>} */
 export const routes = () => call("GET", "routes");
 

@@ -4,6 +4,7 @@ import * as api from "./api.js";
 import { empty, failure, fill, h, part } from "./dom.js";
 import { heldPage } from "./held.js";
 import { historyPage } from "./history.js";
+import { reportPage } from "./report.js";
 import { routesPage } from "./routes.js";
 import { writePage } from "./write.js";
 
@@ -26,6 +27,7 @@ const PAGES = [
   { name: "held", title: "Held writes", render: heldPage },
   { name: "write", title: "Write", under: "held", render: writePage },
   { name: "routes", title: "Routes", render: routesPage },
+  { name: "report", title: "Duplicates", render: reportPage },
   { name: "history", title: "History", render: historyPage },
 ];
 

@@ -1,0 +1,273 @@
+//! The little of an OpenAPI 2 or 3 document that `init` and `check` need.
+
+use std::{fmt, path::Path};
+
+use http::Method;
+use serde_json::Value;
+
+use super::Failure;
+use crate::policy::{FieldPath, Pattern};
+
+/// How many references and compositions are followed from one schema.
+const MAX_SCHEMAS: usize = 256;
+
+pub struct Api(Value);
+
+pub struct Operation<'a> {
+    api: &'a Api,
+    /// As a `match`.
+    pub pattern: Pattern,
+    path: &'a str,
+    item: &'a Value,
+    spec: &'a Value,
+}
+
+impl Api {
+    pub fn load(path: &Path) -> Result<Self, Failure> {
+        let invalid =
+            |cause: &dyn fmt::Display| Failure::Usage(format!("{}: {cause}", path.display()));
+        let text = std::fs::read_to_string(path).map_err(|error| invalid(&error))?;
+        let text = text.trim_start_matches('\u{feff}');
+        let document: Value = if text.trim_start().starts_with('{') {
+            serde_json::from_str(text).map_err(|error| invalid(&error))?
+        } else {
+            // Large APIs exceed the limits that are meant for strangers' input.
+            let mut options = serde_saphyr::Options::default();
+            (options.budget, options.strict_booleans, options.with_snippet) = (None, true, false);
+            options.duplicate_keys = serde_saphyr::DuplicateKeyPolicy::LastWins;
+            serde_saphyr::from_str_with_options(text, options).map_err(|error| invalid(&error))?
+        };
+        match document["paths"].is_object() {
+            true => Ok(Self(document)),
+            false => Err(invalid(&"it has no `paths`; is it an OpenAPI 2 or 3 document?")),
+        }
+    }
+
+    pub fn writes(&self) -> Vec<Operation<'_>> {
+        let mut all = Vec::new();
+        for (path, item) in self.0["paths"].as_object().into_iter().flatten() {
+            let item = self.resolve(item);
+            for method in
+                ["post", "put", "patch", "delete"].into_iter().filter(|it| item[it].is_object())
+            {
+                let spec = &item[method];
+                let pattern = format!(
+                    "{} {}{}",
+                    method.to_uppercase(),
+                    self.base([spec, item]),
+                    template(path)
+                );
+                all.extend(pattern.parse().ok().map(|pattern| Operation {
+                    api: self,
+                    pattern,
+                    path,
+                    item,
+                    spec,
+                }));
+            }
+        }
+        all
+    }
+
+    /// The names of the API keys that are sent in a `header` or a `cookie`.
+    pub fn credentials(&self, place: &str) -> Vec<&str> {
+        let is_key = |it: &&Value| it["type"] == "apiKey" && it["in"] == place;
+        self.schemes().filter(is_key).filter_map(|it| it["name"].as_str()).collect()
+    }
+
+    pub fn has_rotating_tokens(&self) -> bool {
+        self.schemes().any(|it| {
+            it["type"] == "oauth2" || it["type"] == "openIdConnect" || it["bearerFormat"] == "JWT"
+        })
+    }
+
+    fn schemes(&self) -> impl Iterator<Item = &Value> {
+        let tables = [&self.0["components"]["securitySchemes"], &self.0["securityDefinitions"]];
+        tables
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flat_map(|it| it.values())
+            .map(|it| self.resolve(it))
+    }
+
+    /// What comes before each path.
+    fn base(&self, nearer: [&Value; 2]) -> String {
+        let server = nearer
+            .into_iter()
+            .chain([&self.0])
+            .find_map(|it| it["servers"].get(0))
+            .unwrap_or(&Value::Null);
+        let mut url =
+            server["url"].as_str().or(self.0["basePath"].as_str()).unwrap_or_default().to_owned();
+        for (name, variable) in server["variables"].as_object().into_iter().flatten() {
+            url = url
+                .replace(&format!("{{{name}}}"), variable["default"].as_str().unwrap_or_default());
+        }
+        let path = url
+            .split_once("//")
+            .map_or(&*url, |(_, rest)| rest.find('/').map_or("", |at| &rest[at..]));
+        if path.starts_with('/') { path.trim_end_matches('/').into() } else { String::new() }
+    }
+
+    /// References to other files lead nowhere.
+    fn resolve<'a>(&'a self, value: &'a Value) -> &'a Value {
+        let target = |it: &&'a Value| {
+            Some(it["$ref"].as_str()?).map(|it| {
+                it.strip_prefix('#').and_then(|it| self.0.pointer(it)).unwrap_or(&Value::Null)
+            })
+        };
+        std::iter::successors(Some(value), target).take(32).last().unwrap_or(value)
+    }
+
+    /// A schema, and all that it is composed of.
+    fn parts<'a>(&'a self, schemas: Vec<&'a Value>) -> Vec<&'a Value> {
+        let (mut left, mut all) = (schemas, Vec::new());
+        while let Some(schema) =
+            left.pop().map(|it| self.resolve(it)).filter(|_| all.len() < MAX_SCHEMAS)
+        {
+            left.extend(
+                ["allOf", "oneOf", "anyOf"]
+                    .into_iter()
+                    .filter_map(|it| schema[it].as_array())
+                    .flatten(),
+            );
+            all.push(schema);
+        }
+        all
+    }
+}
+
+impl<'a> Operation<'a> {
+    /// The header or the body's field for an idempotency key, and whether a header is required.
+    pub fn key_header(&self) -> Option<(&'a str, bool)> {
+        let is_key = |name: &str| {
+            name.to_lowercase().contains("idempot")
+                || name.eq_ignore_ascii_case("paypal-request-id")
+        };
+        let found = self
+            .parameters(self.spec, "header")
+            .find(|it| it["name"].as_str().is_some_and(is_key))?;
+        Some((found["name"].as_str()?, found["required"] == true))
+    }
+
+    pub fn key_field(&self) -> Option<&'a str> {
+        self.fields()
+            .into_iter()
+            .find(|name| name.to_lowercase().replace(['_', '-'], "") == "idempotencykey")
+    }
+
+    /// A field of the body that names the write, and by which a GET of the same path can search.
+    pub fn searchable_field(&self) -> Option<&'a str> {
+        let names_the_write = |name: &&str| {
+            ["ref", "external", "number"].iter().any(|it| name.to_lowercase().contains(it))
+        };
+        let is_filter =
+            |name: &&str| self.parameters(&self.item["get"], "query").any(|it| it["name"] == *name);
+        self.fields()
+            .into_iter()
+            .filter(names_the_write)
+            .find(is_filter)
+            .filter(|_| self.pattern.method == Method::POST && !self.path.contains('{'))
+    }
+
+    /// Whether the body is described, and certainly has no such field.
+    pub fn lacks(&self, field: &FieldPath, ignore_case: bool) -> bool {
+        let mut schemas = self.body();
+        for step in field.pattern().steps() {
+            let is_open = |it: &&Value| {
+                it.is_null()
+                    || it["additionalProperties"].is_object()
+                    || it["additionalProperties"] == true
+            };
+            let is_described = |it: &&Value| {
+                it["properties"].is_object()
+                    || it["items"].is_object()
+                    || it["type"].as_str().is_some_and(|it| it != "object")
+            };
+            if schemas.iter().any(is_open)
+                || !schemas.iter().any(is_described)
+                || step.contains('[')
+            {
+                return false;
+            }
+            let members = schemas.iter().filter_map(|it| it["properties"].as_object()).flatten();
+            let named = members
+                .filter(|(name, _)| {
+                    *name == step || (ignore_case && name.eq_ignore_ascii_case(step))
+                })
+                .map(|(_, it)| it);
+            let items = schemas
+                .iter()
+                .filter(|_| step.parse::<usize>().is_ok())
+                .filter_map(|it| it.get("items"));
+            schemas = self.api.parts(named.chain(items).collect());
+            if schemas.is_empty() {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn fields(&self) -> Vec<&'a str> {
+        self.body()
+            .into_iter()
+            .filter_map(|it| it["properties"].as_object())
+            .flat_map(|it| it.keys())
+            .map(String::as_str)
+            .collect()
+    }
+
+    /// Paths into XML start at its root element, which no schema names.
+    fn body(&self) -> Vec<&'a Value> {
+        let contents = self.api.resolve(&self.spec["requestBody"])["content"]
+            .as_object()
+            .into_iter()
+            .flatten();
+        let contents =
+            contents.filter(|(media_type, _)| !media_type.contains("xml")).map(|(_, it)| it);
+        self.api.parts(
+            contents
+                .chain(self.parameters(self.spec, "body"))
+                .filter_map(|it| it.get("schema"))
+                .collect(),
+        )
+    }
+
+    fn parameters(
+        &self,
+        spec: &'a Value,
+        place: &'static str,
+    ) -> impl Iterator<Item = &'a Value> + use<'a> {
+        let (api, lists) = (self.api, [spec, self.item].map(|it| it["parameters"].as_array()));
+        lists
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|it| api.resolve(it))
+            .filter(move |it| it["in"] == place)
+    }
+}
+
+/// A `match` allows one parameter to a segment, and fewer characters in its name.
+fn template(path: &str) -> String {
+    let segment = |text: &str| {
+        let Some((before, (name, after))) =
+            text.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
+        else {
+            return text.to_owned();
+        };
+        let name = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_");
+        if after.contains('{') {
+            format!("{{{name}}}")
+        } else {
+            format!("{before}{{{name}}}{after}")
+        }
+    };
+    path.split(['#', '?'])
+        .next()
+        .unwrap_or_default()
+        .split('/')
+        .map(segment)
+        .collect::<Vec<_>>()
+        .join("/")
+}

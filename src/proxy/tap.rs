@@ -1,0 +1,109 @@
+//! Copies an observed write for the report as it streams by, and holds up nothing.
+
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use http::{Request, StatusCode, request::Parts};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Frame};
+use tokio::{runtime::Handle, time::Instant};
+
+use super::Proxy;
+use crate::{
+    base::{body::Body, digest::Hasher, memory::Allowance, sync::lock},
+    request::Route,
+    survey::{Content, Observed, Survey},
+};
+
+/// A larger body is compared by its bytes.
+const MAX_COPY: u64 = 256 << 10;
+
+/// Reports its write when it is dropped, which is early if the client leaves.
+pub struct Tap {
+    survey: Arc<Survey>,
+    write: Option<(Arc<Route>, Parts)>,
+    copy: Arc<Mutex<Copy>>,
+    /// `None` if it was not announced.
+    size: Option<u64>,
+    started: Instant,
+    pub status: Option<StatusCode>,
+}
+
+struct Copy {
+    bytes: Vec<u8>,
+    room: Allowance,
+    /// Takes the place of `bytes` once there is no room.
+    hasher: Option<Hasher>,
+    size: u64,
+}
+
+impl Tap {
+    pub fn attach(
+        proxy: &Proxy,
+        route: &Arc<Route>,
+        request: Request<Body>,
+        started: Instant,
+    ) -> (Request<Body>, Box<Self>) {
+        let (head, body) = request.into_parts();
+        let copy = Arc::new(Mutex::new(Copy {
+            bytes: Vec::new(),
+            room: proxy.spool.memory.bodies.allowance(),
+            hasher: None,
+            size: 0,
+        }));
+        let mut kept = head.clone();
+        kept.extensions.clear();
+        let tap = Self {
+            survey: proxy.survey.clone(),
+            write: Some((route.clone(), kept)),
+            copy: copy.clone(),
+            size: body.size_hint().exact(),
+            started,
+            status: None,
+        };
+        let note = move |frame: &Frame<Bytes>| {
+            frame.data_ref().into_iter().for_each(|data| lock(&copy).push(data))
+        };
+        (Request::from_parts(head, body.inspect_frame(note).boxed_unsync()), Box::new(tap))
+    }
+}
+
+impl Copy {
+    fn push(&mut self, data: &[u8]) {
+        self.size += data.len() as u64;
+        if self.hasher.is_none() && self.size <= MAX_COPY && self.room.grow_to(self.size) {
+            return self.bytes.extend_from_slice(data);
+        }
+        self.hasher
+            .get_or_insert_with(|| Hasher::new("large"))
+            .stream(&std::mem::take(&mut self.bytes))
+            .stream(data);
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        let (Some((route, head)), Ok(runtime)) = (self.write.take(), Handle::try_current()) else {
+            return;
+        };
+        let (survey, copy, announced) = (self.survey.clone(), self.copy.clone(), self.size);
+        let (started, ended, status) = (self.started, Instant::now(), self.status);
+        runtime.spawn(async move {
+            let Copy { bytes, hasher, size, .. } = &mut *lock(&copy);
+            let content = match hasher {
+                _ if announced.is_some_and(|announced| announced != *size) => Content::Partial,
+                Some(hasher) => Content::Digest(hasher.finish()),
+                None => Content::Whole(std::mem::take(bytes).into()),
+            };
+            survey.note(&Observed {
+                route,
+                head,
+                content,
+                size: announced.unwrap_or(*size),
+                started,
+                ended,
+                status,
+            });
+        });
+    }
+}

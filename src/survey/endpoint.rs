@@ -1,0 +1,152 @@
+//! The counts of one endpoint.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+
+use super::{Earlier, Observed, Verdict, sighting::Sighting};
+use crate::policy::Statuses;
+
+/// Of each kind, for each endpoint.
+const MAX_NAMES: usize = 32;
+/// A repeat this soon after a success is a double click, or a client that gave up too early.
+const QUICK: Duration = Duration::from_secs(3);
+/// From this many repeats after a success on, nobody is retrying.
+const SERIES: u32 = 3;
+
+type Counts = BTreeMap<String, u64>;
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Endpoint {
+    /// Its `match`, and its operation if it has one.
+    pub endpoint: String,
+    #[serde(rename = "match")]
+    pub pattern: String,
+    pub protocol: Option<String>,
+    pub operation: Option<String>,
+    pub writes: u64,
+    pub keyed: u64,
+    pub repeats: u64,
+    pub keyless_repeats: u64,
+    /// Where keyed repeats differed from their first request.
+    pub differs: Counts,
+    pub while_running: u64,
+    /// After a 5xx, or after no answer.
+    pub after_failure: u64,
+    pub with_new_credentials: u64,
+    /// The keyless repeats that look like retries, and those that look like polling.
+    pub likely_retries: u64,
+    pub likely_polling: u64,
+    /// How many repeats came after up to so many milliseconds.
+    pub gaps: BTreeMap<u64, u64>,
+    pub median_gap_ms: Option<u64>,
+    pub longest_retry_gap_ms: u64,
+    /// What enforcing would do, by error code.
+    pub would_refuse: Counts,
+    pub would_hold: u64,
+    pub would_run_twice: u64,
+    /// What `init` goes by: `form`, `webhook`, `signed`, and names after `field.`, `header.` and `cookie.`.
+    pub traits: Counts,
+    pub verdict: Verdict,
+    pub advice: String,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        pattern: String,
+        protocol: Option<String>,
+        operation: Option<String>,
+    ) -> Self {
+        let endpoint = operation.as_ref().map_or(pattern.clone(), |it| format!("{pattern} {it}"));
+        Self { endpoint, pattern, protocol, operation, ..Self::default() }
+    }
+
+    pub(super) fn blank(&self) -> Self {
+        Self::new(self.pattern.clone(), self.protocol.clone(), self.operation.clone())
+    }
+
+    /// Whether nearly all of its writes have this trait.
+    pub fn is(&self, name: &str) -> bool {
+        self.traits.get(name).is_some_and(|&count| count * 10 >= self.writes * 9)
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        self.writes += other.writes;
+        self.keyed += other.keyed;
+        self.repeats += other.repeats;
+        self.keyless_repeats += other.keyless_repeats;
+        self.while_running += other.while_running;
+        self.after_failure += other.after_failure;
+        self.with_new_credentials += other.with_new_credentials;
+        self.likely_retries += other.likely_retries;
+        self.likely_polling += other.likely_polling;
+        self.would_hold += other.would_hold;
+        self.would_run_twice += other.would_run_twice;
+        self.longest_retry_gap_ms = self.longest_retry_gap_ms.max(other.longest_retry_gap_ms);
+        other.gaps.iter().for_each(|(&gap, count)| *self.gaps.entry(gap).or_default() += count);
+        for (own, others) in [
+            (&mut self.differs, &other.differs),
+            (&mut self.would_refuse, &other.would_refuse),
+            (&mut self.traits, &other.traits),
+        ] {
+            others.iter().for_each(|(name, &count)| add_to(own, name, count));
+        }
+    }
+
+    pub(super) fn add_repeat(
+        &mut self,
+        this: &Observed,
+        sighting: &Sighting,
+        earlier: &mut Earlier,
+    ) {
+        let gap = this.started.max(earlier.started) - this.started.min(earlier.started);
+        let is_overlap = this.started < earlier.ended;
+        let has_failed = !is_overlap && earlier.status.is_none_or(|it| it.is_server_error());
+        let millis = gap.as_millis() as u64;
+        self.repeats += 1;
+        self.while_running += u64::from(is_overlap);
+        self.after_failure += u64::from(has_failed);
+        *self.gaps.entry(round_up(millis)).or_default() += 1;
+
+        let response = &this.route.policy.response;
+        let is_listed = |list| earlier.status.is_some_and(|status| Statuses::contain(list, status));
+        let was_released = is_listed(&response.release) && !is_listed(&response.unknown);
+        let may_have_acted = has_failed && earlier.status != Some(StatusCode::SERVICE_UNAVAILABLE);
+        let is_new_caller = sighting.caller != earlier.caller;
+        self.with_new_credentials += u64::from(is_new_caller);
+        self.would_run_twice +=
+            u64::from((is_new_caller && !was_released) || (was_released && may_have_acted));
+        if !sighting.is_keyed {
+            let was_refused = !is_overlap && earlier.status.is_some_and(|it| it.is_client_error());
+            earlier.series += u32::from(!is_overlap && !has_failed && !was_refused);
+            let is_polling = earlier.series >= SERIES;
+            self.keyless_repeats += 1;
+            self.likely_polling += u64::from(is_polling);
+            if !is_polling && (is_overlap || has_failed || gap <= QUICK) {
+                self.likely_retries += 1;
+                self.longest_retry_gap_ms = self.longest_retry_gap_ms.max(millis);
+            }
+        } else if sighting.digest != earlier.digest {
+            let names = sighting.outline.as_ref().and_then(|it| it.differences(&earlier.parts));
+            for name in names.filter(|names| !names.is_empty()).unwrap_or(vec!["body".into()]) {
+                add_to(&mut self.differs, &name, 1);
+            }
+            add_to(&mut self.would_refuse, "key_reused", (!is_new_caller && !was_released).into());
+        } else if is_overlap && !is_new_caller && this.route.policy.wait.is_zero() {
+            add_to(&mut self.would_refuse, "in_progress", 1);
+        }
+    }
+}
+
+pub(super) fn add_to(counts: &mut Counts, name: &str, count: u64) {
+    if count > 0 && (counts.len() < MAX_NAMES || counts.contains_key(name)) {
+        *counts.entry(name.into()).or_default() += count;
+    }
+}
+
+/// To one significant digit, so that there are few different gaps.
+fn round_up(millis: u64) -> u64 {
+    millis.next_multiple_of(10_u64.pow(millis.max(1).ilog10()))
+}

@@ -1,0 +1,144 @@
+//! The report of observe mode: which endpoints get repeats, and of what kind. It lives in this
+//! process's memory, and keeps digests and names, never values.
+
+mod advice;
+mod endpoint;
+mod paths;
+mod sighting;
+
+use std::{collections::BTreeMap, sync::Mutex, time::Duration};
+
+use hashlink::LruCache;
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use self::sighting::Sighting;
+pub use self::{
+    advice::Verdict,
+    endpoint::Endpoint,
+    sighting::{Content, Observed},
+};
+use crate::{
+    base::{
+        digest::{CallerId, Digest, ShortDigest},
+        sync::lock,
+    },
+    request::Routes,
+};
+
+const MAX_ENDPOINTS: usize = 1000;
+/// The most recent writes that a repeat is recognised of.
+const MAX_REMEMBERED: usize = 50_000;
+const KEYLESS_WINDOW: Duration = Duration::from_secs(600);
+
+pub struct Survey {
+    probes: Routes,
+    secret: [u8; 16],
+    started: Instant,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// By name.
+    endpoints: BTreeMap<String, Endpoint>,
+    recent: LruCache<ShortDigest, Earlier>,
+    missed: u64,
+}
+
+/// What is remembered of a write.
+struct Earlier {
+    /// Of the latest try.
+    started: Instant,
+    ended: Instant,
+    status: Option<StatusCode>,
+    /// How many repeats have followed a success.
+    series: u32,
+    /// Of the first.
+    caller: CallerId,
+    digest: Digest,
+    parts: Box<[u8]>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct Report {
+    /// How long the proxy has been observing.
+    pub seconds: u64,
+    /// Writes to endpoints beyond the limit.
+    pub missed: u64,
+    /// The most repeats first.
+    pub endpoints: Vec<Endpoint>,
+}
+
+impl Survey {
+    pub fn new(probes: Routes) -> Self {
+        let state =
+            State { endpoints: BTreeMap::new(), recent: LruCache::new(MAX_REMEMBERED), missed: 0 };
+        Self { probes, secret: rand::random(), started: Instant::now(), state: state.into() }
+    }
+
+    pub fn note(&self, observed: &Observed) {
+        let sighting = Sighting::new(observed, &self.probes, self.secret);
+        let State { endpoints, recent, missed } = &mut *lock(&self.state);
+        let Some(endpoint) =
+            paths::find(endpoints, &sighting.endpoint, observed.route.pattern.is_none())
+        else {
+            *missed += 1;
+            return;
+        };
+        endpoint.add(&sighting.endpoint);
+        let Observed { started, ended, status, .. } = *observed;
+        let Some(identity) = sighting.identity else { return };
+        let is_near = |it: &&mut Earlier| {
+            sighting.is_keyed || started.saturating_duration_since(it.started) <= KEYLESS_WINDOW
+        };
+        if let Some(earlier) = recent.get_mut(&identity).filter(is_near) {
+            endpoint.add_repeat(observed, &sighting, earlier);
+            (earlier.started, earlier.ended, earlier.status) = (started, ended, status);
+            return;
+        }
+        let parts = sighting.outline.as_ref().map(|it| it.digests()[..].into()).unwrap_or_default();
+        recent.insert(
+            identity,
+            Earlier {
+                started,
+                ended,
+                status,
+                series: 0,
+                caller: sighting.caller,
+                digest: sighting.digest,
+                parts,
+            },
+        );
+    }
+
+    pub fn report(&self) -> Report {
+        let state = lock(&self.state);
+        let endpoints = state.endpoints.values().cloned().collect();
+        Report::merge([Report {
+            seconds: self.started.elapsed().as_secs(),
+            missed: state.missed,
+            endpoints,
+        }])
+    }
+}
+
+impl Report {
+    /// Adds up the reports of several replicas, and judges each endpoint.
+    pub fn merge(reports: impl IntoIterator<Item = Self>) -> Self {
+        let (mut all, mut endpoints) = (Self::default(), BTreeMap::<_, Endpoint>::new());
+        for report in reports {
+            (all.seconds, all.missed) =
+                (all.seconds.max(report.seconds), all.missed + report.missed);
+            for endpoint in report.endpoints {
+                endpoints
+                    .entry(endpoint.endpoint.clone())
+                    .or_insert_with(|| endpoint.blank())
+                    .add(&endpoint);
+            }
+        }
+        all.endpoints = endpoints.into_values().map(Endpoint::judged).collect();
+        all.endpoints.sort_by_key(|it| std::cmp::Reverse((it.repeats, it.writes)));
+        all
+    }
+}

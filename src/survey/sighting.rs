@@ -1,0 +1,211 @@
+//! Reads an observed write for the report.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{
+    HeaderName, Method, StatusCode,
+    header::{ACCEPT, CONTENT_TYPE},
+    request::Parts,
+};
+use tokio::time::Instant;
+
+use super::{Endpoint, endpoint::add_to, paths};
+use crate::{
+    base::{
+        digest::{CallerId, Digest, Hasher, ShortDigest},
+        headers, method,
+    },
+    policy::{BodyComparison, KNOWN, Statuses},
+    request::{
+        Caller, Format, Key, Operation, Outline, ParsedBody, Route, Routes, cookies, read_body,
+    },
+};
+
+const MAX_OPERATION: usize = 100;
+/// Headers that only senders of webhooks set.
+const WEBHOOK_HEADERS: [&str; 9] = [
+    "stripe-signature",
+    "x-hub-signature",
+    "x-hub-signature-256",
+    "x-shopify-hmac-sha256",
+    "x-gitlab-event",
+    "x-twilio-signature",
+    "svix-id",
+    "webhook-id",
+    "paypal-transmission-id",
+];
+
+/// A write that has been passed on.
+pub struct Observed {
+    pub route: Arc<Route>,
+    pub head: Parts,
+    pub content: Content,
+    pub size: u64,
+    pub started: Instant,
+    pub ended: Instant,
+    /// `None` if its client left first.
+    pub status: Option<StatusCode>,
+}
+
+pub enum Content {
+    Whole(Bytes),
+    /// It was too large to keep.
+    Digest(Digest),
+    /// The upstream answered, or the client left, before all of it had come.
+    Partial,
+}
+
+pub(super) struct Sighting {
+    /// The counts of this one write.
+    pub endpoint: Endpoint,
+    /// Equal for a write and its repeats.
+    pub identity: Option<ShortDigest>,
+    pub is_keyed: bool,
+    pub caller: CallerId,
+    pub digest: Digest,
+    pub outline: Option<Outline>,
+}
+
+impl Sighting {
+    pub fn new(observed: &Observed, probes: &Routes, secret: [u8; 16]) -> Self {
+        let Observed { route, head, content, .. } = observed;
+        let (policy, method) =
+            (&route.policy, method::parse(head.method.as_str()).unwrap_or_default());
+        let (body, operation) = match content {
+            Content::Whole(bytes) => read(route, probes, head, bytes).unzip(),
+            Content::Digest(_) | Content::Partial => (None, None),
+        };
+        let (protocol, operation) = operation.flatten().unzip();
+        let pattern = route
+            .pattern
+            .as_ref()
+            .map_or_else(|| paths::pattern(&method, head.uri.path()), ToString::to_string);
+        let mut endpoint =
+            Endpoint { writes: 1, ..Endpoint::new(pattern, protocol.map(String::from), operation) };
+
+        let in_body = || body.as_ref().map_or(Ok(None), |body| Key::from_body(body, policy));
+        let key = Key::from_headers(&head.headers, &policy.key)
+            .and_then(|key| key.map_or_else(in_body, |key| Ok(Some(key))));
+        add_to(&mut endpoint.would_refuse, "key_invalid", key.is_err().into());
+        add_to(
+            &mut endpoint.would_refuse,
+            "key_required",
+            (policy.key.required && key == Ok(None)).into(),
+        );
+        add_to(
+            &mut endpoint.would_refuse,
+            "body_too_large",
+            (observed.size > policy.max_body.0).into(),
+        );
+        let key = key.ok().flatten();
+        endpoint.keyed = key.is_some().into();
+        endpoint.would_hold = observed
+            .status
+            .is_some_and(|it| Statuses::contain(&policy.response.unknown, it))
+            .into();
+        let caller = Caller::by_credentials(&policy.caller, &head.headers);
+        add_traits(&mut endpoint, observed, body.as_ref(), caller);
+
+        let outline =
+            body.as_ref().map(|body| Outline::new(secret, &policy.compare, &head.uri, body));
+        let mut digest = Hasher::new("sighting");
+        digest.field(secret).field(
+            crate::request::query_digest(&head.uri, &policy.compare).unwrap_or(Digest([0; 32])).0,
+        );
+        match (&body, content) {
+            _ if key.is_some() && policy.compare.body == BodyComparison::Ignore => {}
+            (Some(body), _) => _ = digest.field(body.current.digest.0),
+            (None, Content::Whole(bytes)) => _ = digest.field(bytes),
+            (None, Content::Digest(it)) => _ = digest.field(it.0),
+            (None, Content::Partial) => {}
+        }
+        let (digest, mut identity) = (digest.finish(), Hasher::new("identity"));
+        identity
+            .field(secret)
+            .field(route.request_line(&method, head.uri.path()))
+            .field(endpoint.operation.as_deref().unwrap_or_default());
+        match &key {
+            Some(key) => _ = identity.field(key.as_bytes()),
+            None => {
+                crate::request::Scope::new(&policy.compare, caller.is_anonymous)
+                    .hash(&head.headers, identity.field(caller.id.0).field(digest.0));
+                identity.field(crate::request::site(&head.headers));
+            }
+        }
+        let identity =
+            (!matches!(content, Content::Partial)).then(|| ShortDigest(identity.finish().short()));
+        Self { endpoint, identity, is_keyed: key.is_some(), caller: caller.id, digest, outline }
+    }
+}
+
+/// The body, and its protocol and operation if it seems to have any.
+fn read(
+    route: &Route,
+    probes: &Routes,
+    head: &Parts,
+    bytes: &[u8],
+) -> Option<(ParsedBody, Option<(&'static str, String)>)> {
+    let format = Format::of(&head.headers);
+    let read = |route| read_body(route, &format, &bytes, 1 << 20).ok();
+    let has = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+    let hints = [("soap", "Envelope"), ("jsonrpc", "\"jsonrpc\""), ("graphql", "\"query\"")];
+    let probed = hints.into_iter().filter(|(_, hint)| has(hint)).find_map(|(protocol, _)| {
+        let body = read(probes.find(&Method::POST, &format!("/{protocol}")))?;
+        let name = match (protocol, &body.operation) {
+            ("jsonrpc", _) => body.text(&KNOWN.method)?.into(),
+            ("soap", Operation::Named(names)) => names.last()?.clone(),
+            (_, Operation::Named(names)) => names.join(","),
+            (_, Operation::Query) => "query".into(),
+            (_, Operation::Unread) => return None,
+        };
+        Some((body, (protocol, name.chars().take(MAX_OPERATION).collect())))
+    });
+    match probed {
+        Some((body, operation)) if route.policy.protocol.is_none() => Some((body, Some(operation))),
+        probed => Some((read(route)?, probed.map(|(_, operation)| operation))),
+    }
+}
+
+fn add_traits(
+    endpoint: &mut Endpoint,
+    Observed { head, route, .. }: &Observed,
+    body: Option<&ParsedBody>,
+    caller: Caller,
+) {
+    let request = &head.headers;
+    let mentions = |name: &HeaderName, text: &str| {
+        request.get(name).and_then(|it| it.to_str().ok()).is_some_and(|it| it.contains(text))
+    };
+    let is_webhook = WEBHOOK_HEADERS.iter().any(|name| request.contains_key(*name))
+        || (caller.is_anonymous && endpoint.pattern.contains("hook"));
+    let is_form = mentions(&CONTENT_TYPE, "form") && mentions(&ACCEPT, "text/html");
+    let kinds = [("webhook", is_webhook), ("form", is_form), ("signed", caller.is_unstable)];
+    let kinds = kinds.into_iter().filter(|(_, holds)| *holds).map(|(kind, _)| kind.to_owned());
+
+    let named = |kind: &str, name: &[u8], endings: &[&str]| {
+        let name = str::from_utf8(name).ok().filter(|it| {
+            it.len() <= 64
+                && it.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it))
+        })?;
+        let folded = name.to_lowercase().replace(['-', '_'], "");
+        let is_volatile =
+            folded.contains("csrf") || folded.contains("xsrf") || folded.contains("idempot");
+        (endings.iter().any(|it| folded.ends_with(it)) && (kind == "field" || !is_volatile))
+            .then(|| format!("{kind}.{name}"))
+    };
+    let members = body.into_iter().flat_map(|body| body.current.members.iter());
+    let fields = members.filter_map(|(name, _)| {
+        named("field", name, &["reference", "ref", "externalid", "idempotencykey"])
+    });
+    let is_new = |name: &&HeaderName| {
+        route.policy.caller.headers.iter().all(|it| it.0 != *name) && !headers::is_hop_by_hop(name)
+    };
+    let secrets = request.keys().filter(is_new).filter_map(|name| {
+        named("header", name.as_ref(), &["token", "apikey", "accesskey", "subscriptionkey"])
+    });
+    let sessions = cookies(request)
+        .filter_map(|(name, _)| named("cookie", name, &["sessionid", "session", "sessid", ".sid"]));
+    let traits: Vec<_> = kinds.chain(fields).chain(secrets).chain(sessions).collect();
+    traits.iter().for_each(|name| add_to(&mut endpoint.traits, name, 1));
+}
