@@ -62,8 +62,12 @@ impl<S: Store, U: Upstream> Holds<S, U> {
         }
         if ledger.has_index() {
             let (_, put) = flag(COMPLETE, 30 * INTERVALS[1]);
-            if let Some(found) = ledger.insert::<Document>(COMPLETE, put.clone()).await? {
-                ledger.swap(COMPLETE, found.revision, Some(put)).await?;
+            // What such a replica writes next is not indexed, so listings must go on scanning.
+            let put = Some(put).filter(|_| !is_mixed);
+            match (ledger.load_from::<Document>(COMPLETE).await?, put) {
+                (Some(found), put) => _ = ledger.swap(COMPLETE, found.revision, put).await?,
+                (None, Some(put)) => _ = ledger.insert::<Document>(COMPLETE, put).await?,
+                (None, None) => {}
             }
             ledger
                 .swap(

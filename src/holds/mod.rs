@@ -129,13 +129,22 @@ impl<S: Store, U: Upstream> Holds<S, U> {
         only: Only,
         author: Author,
     ) -> Result<(), AdminError> {
-        let ledger = &*self.ledger;
+        let (ledger, mut first_claim) = (&*self.ledger, None);
         for round in 0..MAX_ROUNDS {
             let Some(Versioned { value: item, revision }) = ledger.load_item(id).await? else {
                 // After the first round, it may be this very call that removed it.
                 return (round > 0).then_some(()).ok_or(AdminError::NotFound);
             };
             let record = if let Item::Record(record) = &item { Some(&**record) } else { None };
+            let claim = match &item {
+                Item::Record(record) => Some(record.meta().claim),
+                Item::Reference(reference) => Some(reference.claim()),
+                Item::Unreadable => None,
+            };
+            // What the operator meant is gone, and a retry has taken its place.
+            if *first_claim.get_or_insert(claim) != claim {
+                return Ok(());
+            }
             match record.filter(|record| record.held_for().is_some()) {
                 None if only >= Only::Held => return Err(Conflict::NotHeld.into()),
                 Some(it)

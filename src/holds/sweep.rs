@@ -156,6 +156,11 @@ impl<S: Store, U: Upstream> Sweeper<S, U> {
     async fn notice(&self, place: Place) {
         let (holds, ledger, id) = (&*self.holds, &*self.holds.ledger, place.id);
         let Ok(found) = ledger.load_item(id).await else { return };
+        // It may be a later release's held write, whose own replicas need its place.
+        if found.as_ref().is_some_and(|it| matches!(it.value, Item::Unreadable)) {
+            lock(&self.known).remove(&id);
+            return;
+        }
         let found = found.and_then(|Versioned { value, revision }| match value {
             Item::Record(record) if record.answer().is_none() => {
                 Some(Versioned { value: *record, revision })
@@ -169,13 +174,15 @@ impl<S: Store, U: Upstream> Sweeper<S, U> {
         };
         let (read_at, record) = (Instant::now(), found.value.clone());
         let marked = holds.mark_held(id, found).await;
-        // A store that takes no writes cannot mark it, and it counts all the same.
-        let Some(age) =
-            record.held_for().filter(|_| !matches!(marked, Err(AdminError::Conflict(_))))
-        else {
+        let Some(age) = record.held_for() else {
             lock(&self.known).remove(&id);
             return;
         };
+        // Its owner may yet come back, so what was known of it stands. Where the store has refused
+        // to mark it, it counts all the same.
+        if matches!(marked, Err(AdminError::Conflict(_))) {
+            return;
+        }
         let before = lock(&self.known)
             .get(&id)
             .filter(|it| it.call == record.call())

@@ -230,12 +230,13 @@ impl Job {
                     Kind::Lookup => state.events.contains("quota_exceeded"),
                     Kind::Resend => false,
                     // An unsent write is held only if its own call was cut short by a crash, or
-                    // could not know that a second copy of its claim was still on the way.
+                    // could not know that its claim could still land.
                     _ => {
                         state.books.has_received(claim)
                             || held.is_resend()
                             || state.interrupted.contains(&claim)
                             || state.data.doubled.contains(&address(id))
+                            || state.data.reopened.contains(&address(id))
                     }
                 }
             }

@@ -29,6 +29,8 @@ pub struct Data {
     counters: BTreeMap<Address, BTreeMap<CallId, u64>>,
     /// Where a second copy of an operation that worked came, or will come, late.
     pub doubled: BTreeSet<Address>,
+    /// Where an operator has released an answer, after which nobody was watching for late claims.
+    pub reopened: BTreeSet<Address>,
     /// How often the record at an address has been released by an operator, or has expired.
     ended: BTreeMap<Address, usize>,
     /// Whether an operator has removed a record whose lease was live.
@@ -65,6 +67,7 @@ impl Data {
     fn release(&mut self, at: Address, now: Duration) {
         if let Some(record) = self.record(at.1, now) {
             self.freed_while_running |= record.status() == RecordStatus::Running;
+            self.reopened.extend(record.answer().map(|_| at));
             *self.ended.entry(at).or_default() += 1;
         }
     }

@@ -71,6 +71,10 @@ impl Journal {
 
     /// Returns the age of the youngest entry that had to make room.
     pub fn push(&mut self, entry: Entry) -> Option<Duration> {
+        // A value that is written over itself, to index it, would seem to have been replaced.
+        if entry.revision().is_some_and(|revision| entry.over == Slot::Value(revision)) {
+            return None;
+        }
         let (now, log) =
             (entry.at, &mut self.logs[usize::from(entry.size() > memory::FREE as usize)]);
         log.size += entry.size();
@@ -160,5 +164,28 @@ impl Repair {
         } else {
             Step::Wait
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_that_was_written_over_itself_is_still_put_back() {
+        let put = Put { value: "held".into(), ttl: None, due: None };
+        let (unused, stored) =
+            (Slot::Empty { tombstone: None }, Slot::Value(revision_of(&put.value)));
+        let mut journal = Journal::new(1 << 20);
+        for over in [unused, stored] {
+            journal.push(Entry {
+                id: RecordId([0; 16]),
+                over,
+                put: Some(put.clone()),
+                at: Instant::now(),
+            });
+        }
+        let repairs = journal.repairs();
+        assert_eq!((repairs.len(), repairs[0].step(unused)), (1, Step::Write));
     }
 }

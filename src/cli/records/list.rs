@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, io::Write};
 
+use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use http::Method;
 use serde::Serialize;
 use serde_json::json;
@@ -32,16 +33,17 @@ pub struct Arguments {
     csv: bool,
 }
 
+// An empty value, as from a variable that is not set, would match every record.
 #[derive(clap::Args)]
 pub struct Filter {
     /// Only those of this route, like "POST /payments"
-    #[arg(long)]
+    #[arg(long, value_parser = NonEmpty::new())]
     route: Option<String>,
     /// Only those held or made since then, like 10m or 2030-01-31T12:00:00Z
-    #[arg(long)]
+    #[arg(long, value_parser = NonEmpty::new())]
     since: Option<String>,
     /// Only open ones whose note has this text
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", value_parser = NonEmpty::new())]
     note: Option<String>,
 }
 

@@ -16,6 +16,12 @@ use crate::{
     },
 };
 
+/// A parameter that limits what a release may free.
+type Only = (&'static str, Option<&'static str>);
+
+const HELD: Only = ("state", Some("unknown"));
+const QUIET: Only = ("quiet", Some("true"));
+
 #[derive(clap::Args)]
 pub struct Release {
     /// Without one, it frees every held write that is quiet and has no checkpoint
@@ -106,7 +112,8 @@ impl Release {
                 &format!("/records/{id}"),
                 Vec::new(),
             )?)?;
-            release(&id, None)?;
+            // If its answer arrives just now, the write is not freed as if it were still in doubt.
+            release(&id, (record.state == State::Unknown).then_some(HELD))?;
             if record.state == State::Done {
                 writeln!(
                     io::stderr(),
@@ -121,7 +128,7 @@ impl Release {
             return progress.report(&id, verb, "", Ok(()));
         }
         let mut held = Vec::new();
-        self.filter.each(remote, &[("state", Some("unknown"))], |record| {
+        self.filter.each(remote, &[HELD], |record| {
             held.push(record);
             Ok(())
         })?;
@@ -132,7 +139,7 @@ impl Release {
                     progress.report(id, "kept", &format!("{about}  has a checkpoint"), Ok(()))?
                 }
                 (_, true) => progress.report(id, "kept", &about, Ok(()))?,
-                _ => progress.report(id, verb, &about, release(id, Some("true")))?,
+                _ => progress.report(id, verb, &about, release(id, Some(QUIET)))?,
             }
         }
         if held.is_empty() && !as_json {
@@ -163,7 +170,7 @@ impl Resolve {
                 reason: reason.or(self.author.reason.clone()),
             };
             let Some(status) = status else {
-                progress.report(&id, "released", "", author.release(remote, &id, Some("true")))?;
+                progress.report(&id, "released", "", author.release(remote, &id, Some(QUIET)))?;
                 continue;
             };
             let body = body
@@ -179,12 +186,10 @@ impl Resolve {
 }
 
 impl Author {
-    fn release(&self, remote: &Remote, id: &str, quiet: Option<&str>) -> Result<(), BoxError> {
-        let query = query(&[
-            ("by", self.by.as_deref()),
-            ("reason", self.reason.as_deref()),
-            ("quiet", quiet),
-        ]);
+    fn release(&self, remote: &Remote, id: &str, only: Option<Only>) -> Result<(), BoxError> {
+        let mut parameters = vec![("by", self.by.as_deref()), ("reason", self.reason.as_deref())];
+        parameters.extend(only);
+        let query = query(&parameters);
         remote.call(Method::DELETE, &format!("/records/{id}?{query}"), Vec::new()).map(drop)
     }
 

@@ -38,3 +38,8 @@ pub fn await_metric(proxy: &Proxy, name: &str, value: u32) {
     let name = format!("idemproxy_{name}");
     until(&format!("{name} to be {value}"), || proxy.metric(&name) == f64::from(value));
 }
+
+/// A number from the environment, which sizes a heavy test.
+pub fn setting(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}

@@ -114,6 +114,14 @@ impl Scene {
         Self { store: Some(url.into()), ..Self::embedded() }
     }
 
+    pub fn store_name(&self) -> &'static str {
+        match (&self.redis, &self.postgres) {
+            (Some(_), _) => "Redis",
+            (_, Some(_)) => "PostgreSQL",
+            _ => "the embedded store",
+        }
+    }
+
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }

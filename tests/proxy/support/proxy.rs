@@ -79,7 +79,7 @@ impl Proxy {
     }
 
     pub fn admin(&self, line: &str) -> Request {
-        Request::new(self.admin_port, line)
+        Request::new(self.admin_port, line).header("Host", "localhost")
     }
 
     /// Runs a subcommand against this proxy's admin port.

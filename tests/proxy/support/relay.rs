@@ -21,11 +21,19 @@ pub struct Relay {
 struct State {
     is_cut: AtomicBool,
     is_over: AtomicBool,
+    ports: Vec<(u16, u16)>,
 }
 
 impl Relay {
     pub fn start(to: u16) -> Self {
-        let relay = Self { port: free_port(), state: Arc::default() };
+        Self::renaming(to, Vec::new())
+    }
+
+    /// Replaces the first port of each pair with the second in all that passes, so that a sentinel
+    /// names relays. All of the tests' ports have five digits.
+    pub fn renaming(to: u16, ports: Vec<(u16, u16)>) -> Self {
+        let relay =
+            Self { port: free_port(), state: Arc::new(State { ports, ..State::default() }) };
         let listener = TcpListener::bind(("127.0.0.1", relay.port)).unwrap();
         let state = relay.state.clone();
         thread::spawn(move || {
@@ -63,6 +71,11 @@ fn carry(mut from: &TcpStream, mut to: &TcpStream, state: &State) {
     _ = to.set_nodelay(true);
     let mut buffer = vec![0; 1 << 16];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
+        for (old, new) in &state.ports {
+            if let Some(at) = memchr::memmem::find(&buffer[..length], old.to_string().as_bytes()) {
+                buffer[at..at + 5].copy_from_slice(new.to_string().as_bytes());
+            }
+        }
         if state.is_cut.load(SeqCst) || to.write_all(&buffer[..length]).is_err() {
             break;
         }
