@@ -9,6 +9,7 @@
 mod support;
 
 mod forwarding;
+mod held;
 mod limits;
 mod operating;
 mod programs;

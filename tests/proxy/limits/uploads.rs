@@ -147,7 +147,7 @@ fn a_client_holds_no_room_for_what_it_has_only_announced() {
     let scene = Scene::embedded();
     let proxy = start(&scene, "server.max_spool = '5MiB'");
     let mut slow = proxy.post("slow").header("Content-Length", 5 * MIB).send_head().unwrap();
-    slow.get_mut().write_all(&[0; 20_000]).unwrap();
+    slow.get_mut().write_all(&[0; 100_000]).unwrap();
     until("a file", || spooled(&scene, &proxy).iter().any(|file| file.len() > 0));
     proxy.post("k").body("text/plain", vec![0; 4 * MIB]).send().assert_fresh(201);
 }

@@ -29,8 +29,8 @@ fn two_commands_lead_from_an_alert_to_a_resolution() {
     let (_, table) = records(&["list", "--state", "unknown"]);
     let rows: Vec<Vec<_>> = table.lines().map(|row| row.split_whitespace().collect()).collect();
     assert_eq!(
-        (rows.len(), &rows[1][..2], &rows[1][4..]),
-        (2, &[&id, "unknown"][..], &["POST", "/orders"][..])
+        (rows.len(), &rows[1][..2], &rows[1][4..7]),
+        (2, &[&id, "unknown"][..], &["POST", "/orders", "(connection_lost,"][..])
     );
     let resolved =
         records(&["resolve", &id, "--status", "201", "--body", r#"{"id": 2}"#, "-H", "ETag: 7"]);

@@ -22,17 +22,22 @@ fn database(scene: &Scene) -> Connection {
     database
 }
 
+fn record_key(redis: &Redis) -> String {
+    redis.run::<Vec<String>>(&["KEYS", "idemproxy:r:*"]).remove(0)
+}
+
 /// The only record, after its name.
 fn stored(scene: &Scene) -> Vec<u8> {
     if let Some((server, role)) = &scene.postgres {
-        let select = "SELECT encode(key || value, 'hex') FROM idemproxy_entries WHERE key <> ''";
+        let select = "SELECT encode(key || value, 'hex') FROM idemproxy_entries WHERE substr(key, 11, 1) = 'r'";
         return hex::decode(server.sql_as(role, select)).unwrap();
     }
     let Some(redis) = &scene.redis else {
         let both = |row: &rusqlite::Row| Ok([row.get::<_, Vec<u8>>(0)?, row.get(1)?].concat());
-        return database(scene).query_one("SELECT key, value FROM entries", [], both).unwrap();
+        let select = "SELECT key, value FROM entries WHERE substr(key, 11, 1) = x'72'";
+        return database(scene).query_one(select, [], both).unwrap();
     };
-    let name: String = redis.run(&["RANDOMKEY"]);
+    let name = record_key(redis);
     [name.as_bytes(), &redis.run::<Vec<u8>>(&["GET", &name])].concat()
 }
 
@@ -42,7 +47,7 @@ fn damage(scene: &Scene) {
         return;
     }
     match &scene.redis {
-        Some(redis) => redis.run(&["SET", &redis.run::<String>(&["RANDOMKEY"]), "junk"]),
+        Some(redis) => redis.run(&["SET", &record_key(redis), "junk"]),
         None => database(scene).execute_batch("UPDATE entries SET value = x'6a756e6b'").unwrap(),
     }
 }
@@ -152,8 +157,8 @@ fn count_round_trips(relay: &Socket, redis: &Redis) -> Arc<AtomicUsize> {
     thread::spawn(move || {
         let mut flight = vec![0; 1 << 16];
         while let Ok(length @ 1..) = proxy.read(&mut flight) {
-            // Health checks name no key, and are not part of any request.
-            counted.fetch_add(contains(&flight[..length], "idemproxy:").into(), Ordering::SeqCst);
+            // Health checks and sweeps name no record, and are not part of any request.
+            counted.fetch_add(contains(&flight[..length], "idemproxy:r:").into(), Ordering::SeqCst);
             _ = redis.write_all(&flight[..length]);
         }
     });
@@ -167,6 +172,9 @@ fn a_first_write_takes_two_redis_round_trips_and_a_replay_one() {
     scene.store = Some(format!("redis://127.0.0.1:{}", relay.port));
     let proxy = scene.patient("");
     let trips = count_round_trips(&relay, scene.redis.as_ref().unwrap());
+    until("the first scan to end", || {
+        scene.redis.as_ref().unwrap().run::<Vec<String>>(&["KEYS", "*:c:*"]).len() == 2
+    });
     proxy.post("loads the scripts").send().assert_fresh(201);
     trips.store(0, Ordering::SeqCst);
     let first = proxy.post("k").send().assert_fresh(201);

@@ -5,10 +5,12 @@
 
 use std::{
     collections::BTreeMap,
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
 
+use super::sentinel::Group;
 use crate::support::*;
 
 /// Shorter than many of the freezes, so that owners come back to leases that have lapsed.
@@ -31,6 +33,8 @@ enum Fault {
     /// An orderly stop and start.
     RestartStore,
     KillPooler,
+    /// `SENTINEL FAILOVER`.
+    Failover,
 }
 
 /// What the proxies of a run keep their records in.
@@ -38,6 +42,7 @@ enum Fault {
 enum Store<'a> {
     Embedded,
     Redis(&'a Redis),
+    Sentinel(&'a Group),
     Postgres(&'a Postgres),
     Pooled(&'a Postgres, &'a PgBouncer),
 }
@@ -54,6 +59,14 @@ fn heavy_nothing_runs_twice_or_is_lost_with_three_proxies_on_redis() {
     // The process that rewrites the file would outlive a kill.
     let redis = Redis::start(&["--auto-aof-rewrite-percentage", "0"]);
     run("three proxies on Redis", Store::Redis(&redis), &ON_ANY_SERVER);
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn heavy_nothing_runs_twice_or_is_lost_with_three_proxies_on_sentinel() {
+    let _alone = heavy();
+    let mix = [&ON_ANY_SERVER[..], &[Fault::Failover]].concat();
+    run("three proxies on Sentinel", Store::Sentinel(&Group::start()), &mix);
 }
 
 #[test]
@@ -81,6 +94,60 @@ fn heavy_nothing_runs_twice_or_is_lost_on_the_embedded_store() {
     run("the embedded store", Store::Embedded, &[Fault::KillProxy]);
 }
 
+on_both_stores! {
+    fn heavy_a_crash_s_writes_settle_with_no_retry(scene) {
+        settle_a_crash(scene);
+    }
+}
+
+/// Kills a proxy whose writes are all at the upstream, which has paid every other one.
+fn settle_a_crash(scene: &Scene) {
+    const WRITES: usize = 200;
+    const LIMIT: Duration = Duration::from_secs(2 + 3 + 30);
+    let _alone = heavy();
+    let config = format!(
+        "{PATIENT}store.lease = '2s'\n[defaults.recovery]\nbackground = true\nresend_after = '3s'\n\
+         on_unknown = 'resend_if_absent'\nlookup = {{ get = '/runs/{{key}}', status = 201 }}"
+    );
+    let [doomed, living] = [(); 2].map(|()| scene.proxy(&config));
+    let paid = Arc::new(Mutex::new((0..WRITES).map(|key| key % 2).collect::<Vec<_>>()));
+    let books = paid.clone();
+    scene.upstream.on(move |call| {
+        let key = call.header("Idempotency-Key").or(call.target.strip_prefix("/runs/"));
+        let key: usize = key.unwrap().parse().unwrap();
+        let count = &mut books.lock().unwrap()[key];
+        // The first calls are those of the crash.
+        *count += usize::from(call.is_write() && call.number > WRITES);
+        Reply::json(if call.is_write() { 201 } else { 200 }, json!((*count > 0).then_some(key)))
+    });
+    scene.upstream.hold();
+    thread::scope(|scope| {
+        scope.spawn(|| at_once(WRITES, |key| doomed.post(key).try_past(OUTAGE).is_ok()));
+        until("the writes to reach the upstream", || scene.upstream.writes().len() == WRITES);
+        doomed.kill();
+    });
+    let crashed = Instant::now();
+    scene.upstream.release();
+
+    let (settled, took) = until_some("the writes to settle", || {
+        let open = living.records("").iter().filter(|it| it["state"] != "done").count();
+        (open == 0 || crashed.elapsed() >= LIMIT).then(|| (WRITES - open, crashed.elapsed()))
+    });
+    let recovered = living.records("state=done").len();
+    scene.assert_runs(WRITES);
+    (0..WRITES).for_each(|key| _ = living.post(key).send());
+    let twice = paid.lock().unwrap().iter().filter(|&&count| count > 1).count();
+    println!(
+        "{}: {settled} of {WRITES} writes settled in {took:.1?} ({recovered} recovered, {} freed) \
+         with {} lookups; {twice} run twice",
+        scene.store_name(),
+        settled - recovered,
+        reads(scene).len()
+    );
+    assert!(settled * 100 >= WRITES * 99 && twice == 0);
+    assert!(recovered <= WRITES / 2, "a write that never ran was given an answer");
+}
+
 fn run(title: &str, store: Store, mix: &[Fault]) {
     let (writes, faults) =
         (setting("CHAOS_WRITES", 1000), setting("CHAOS_FAULTS", mix.len().max(7)));
@@ -88,21 +155,16 @@ fn run(title: &str, store: Store, mix: &[Fault]) {
     let sink = Sink::start();
     let route = format!("[[route]]\nmatch = 'POST {RECOVERED_PATH}'{RECOVERY}");
     let config = [PATIENT, LEASE, "log.calls = false\n", &sink.config(), &route].concat();
-    let server = match store {
-        Store::Embedded => None,
-        Store::Redis(redis) => Some(("redis://", redis.port)),
-        Store::Postgres(server) => Some(("postgres://postgres@", server.port)),
-        Store::Pooled(_, pooler) => Some(("postgres://postgres@", pooler.port)),
-    };
-    // Each proxy reaches a server through a relay of its own, which can be cut.
     let (mut scene, mut proxies, mut relays) = (Scene::embedded(), Vec::new(), Vec::new());
-    for _ in 0..server.map_or(1, |_| 3) {
-        if let Some((scheme, port)) = server {
-            let relay = Relay::start(port);
-            scene.store = Some(format!("{scheme}127.0.0.1:{}", relay.port));
-            relays.push(relay);
-        }
+    if let Store::Embedded = store {
         proxies.push(scene.proxy(&config));
+    } else {
+        scene.store = None;
+        for _ in 0..3 {
+            let (setting, own) = path_to(store);
+            proxies.push(scene.proxy(&(setting + &config)));
+            relays.push(own);
+        }
     }
 
     let (mut dice, mut hand, mut dealt) = (Dice(seed as u64), Vec::new(), BTreeMap::new());
@@ -130,7 +192,37 @@ fn run(title: &str, store: Store, mix: &[Fault]) {
     assert!(report.unknown <= kills * CLIENTS, "{} unknown after {kills} kills", report.unknown);
 }
 
-fn inflict(fault: Fault, store: Store, proxies: &[Proxy], relays: &[Relay], dice: &mut Dice) {
+/// Relays for one proxy alone, which can be cut, and the setting that leads through them.
+fn path_to(store: Store) -> (String, Vec<Relay>) {
+    let (scheme, port) = match store {
+        Store::Embedded => return Default::default(),
+        Store::Redis(redis) => ("redis://", redis.port),
+        Store::Postgres(server) => ("postgres://postgres@", server.port),
+        Store::Pooled(_, pooler) => ("postgres://postgres@", pooler.port),
+        Store::Sentinel(Group { nodes, sentinel }) => {
+            let mut relays: Vec<_> = nodes.iter().map(|node| Relay::start(node.port)).collect();
+            let ports = nodes.iter().zip(&relays).map(|(node, relay)| (node.port, relay.port));
+            let relay = Relay::renaming(sentinel.port, ports.collect());
+            let url = format!("redis://127.0.0.1:{}", relay.port);
+            relays.push(relay);
+            return (
+                format!("store.sentinel = {{ master = 'main', nodes = ['{url}'] }}\n"),
+                relays,
+            );
+        }
+    };
+    let relay = Relay::start(port);
+    (format!("store.url = '{scheme}127.0.0.1:{}'\n", relay.port), vec![relay])
+}
+
+fn cut(relays: &[Relay], length: Duration) {
+    match relays {
+        [] => thread::sleep(length),
+        [first, rest @ ..] => first.cut(|| cut(rest, length)),
+    }
+}
+
+fn inflict(fault: Fault, store: Store, proxies: &[Proxy], relays: &[Vec<Relay>], dice: &mut Dice) {
     let victim = dice.below(proxies.len());
     let proxy = &proxies[victim];
     let length = Duration::from_millis(dice.below(LONGEST_FREEZE_MS) as u64);
@@ -149,7 +241,18 @@ fn inflict(fault: Fault, store: Store, proxies: &[Proxy], relays: &[Relay], dice
         (Fault::FreezeStore, Store::Postgres(server) | Store::Pooled(server, _)) => {
             return freeze(&|name| server.signal_all(name));
         }
-        (Fault::Partition, _) => relays[victim].cut(|| thread::sleep(length)),
+        (Fault::FreezeStore, Store::Sentinel(group)) => {
+            return freeze(&|name| group.primary().signal(name));
+        }
+        (Fault::Partition, _) => cut(&relays[victim], length),
+        (Fault::Failover, Store::Sentinel(group)) => group.fail_over(),
+        (Fault::KillStore, Store::Sentinel(group)) => {
+            let primary = group.primary();
+            primary.kill();
+            primary.restart();
+            until("the replica to return", || primary.info("slave0").contains("state=online"));
+            group.settle();
+        }
         (Fault::KillStore, Store::Redis(redis)) => {
             redis.kill();
             redis.restart();
@@ -174,10 +277,6 @@ fn inflict(fault: Fault, store: Store, proxies: &[Proxy], relays: &[Relay], dice
         assert_guards(proxy, &format!("probe-{}", dice.below(usize::MAX)));
         await_metric(proxy, "answers_unstored", 0);
     }
-}
-
-fn setting(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
 /// A linear congruential generator, so that a seed means the same with every version of `rand`.

@@ -19,13 +19,13 @@ fn id(node: &Redis) -> String {
     node.run(&["CLUSTER", "MYID"])
 }
 
-struct Cluster {
-    primaries: Vec<Redis>,
+pub struct Cluster {
+    pub primaries: Vec<Redis>,
     replicas: Vec<Redis>,
 }
 
 impl Cluster {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let buses = [(); 6].map(|()| free_port());
         let mut nodes = Vec::from(buses.map(|bus| node(bus, &[])));
         for (index, node) in nodes.iter().enumerate() {
@@ -54,14 +54,14 @@ impl Cluster {
     }
 
     /// The first primary is the only seed.
-    fn config(&self) -> String {
+    pub fn config(&self) -> String {
         format!("store.cluster = true\nstore.url = '{}'\n", self.primaries[0].url())
     }
 }
 
 /// Moves slots as `redis-cli --cluster reshard` does, but all at once and with a pause after each
 /// step, so that writes meet every stage.
-fn reshard(from: &Redis, to: &Redis, slots: Range<u16>, pause: impl Fn()) {
+pub fn reshard(from: &Redis, to: &Redis, slots: Range<u16>, pause: impl Fn()) {
     let mark = |node: &Redis, state: &str, other: &Redis| {
         let (mut commands, other) = (redis::pipe(), id(other));
         for slot in slots.clone() {

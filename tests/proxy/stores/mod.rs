@@ -2,7 +2,7 @@
 
 mod basics;
 mod chaos;
-mod cluster;
+pub mod cluster;
 mod encryption;
 mod failover;
 pub mod forward;
@@ -14,4 +14,4 @@ mod races;
 mod replicas;
 mod secured;
 mod sentinel;
-mod upgrade;
+pub mod upgrade;

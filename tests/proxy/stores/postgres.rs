@@ -194,11 +194,12 @@ fn expired_rows_are_removed() {
     let first = assert_guards(&proxy, "k");
     sql(
         &scene,
-        "INSERT INTO idemproxy_entries SELECT int4send(n), n, false, '' FROM generate_series(1, 2500) n;
+        "INSERT INTO idemproxy_entries SELECT int4send(n), n, NULL, '' FROM generate_series(1, 2500) n;
          INSERT INTO idemproxy_shares VALUES ('old', '', 1, 1)",
     );
     let count =
-        "SELECT count(expires) + (SELECT count(*) FROM idemproxy_shares) FROM idemproxy_entries";
+        "SELECT count(expires) + (SELECT count(*) FROM idemproxy_shares) FROM idemproxy_entries
+         WHERE substr(key, 11, 1) <> 'c'";
     until("the purge", || sql(&scene, count) == "1");
     proxy.post("k").send().assert_replays(&first);
 }

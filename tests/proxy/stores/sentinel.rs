@@ -23,6 +23,68 @@ pub fn through(sentinels: &[Redis]) -> String {
     format!("store.sentinel = {{ master = 'main', nodes = {nodes:?} }}\n")
 }
 
+/// A primary, its replica and a sentinel, which can fail over any number of times.
+pub struct Group {
+    pub nodes: [Redis; 2],
+    pub sentinel: Redis,
+}
+
+impl Group {
+    pub fn start() -> Self {
+        // The process that rewrites the file would outlive a kill.
+        let nodes = [(); 2].map(|()| Redis::start(&["--auto-aof-rewrite-percentage", "0"]));
+        // Not a flag, which would hold again after every restart.
+        nodes[1].run::<()>(&["REPLICAOF", "127.0.0.1", &nodes[0].port.to_string()]);
+        nodes[1].await_sync();
+        let sentinel = watch(&nodes[0]);
+        // A former primary then becomes a replica after 4 s, and not after 10.
+        _ = sentinel.try_run::<()>(&[
+            "SENTINEL",
+            "DEBUG",
+            "PUBLISH-PERIOD",
+            "750",
+            "INFO-PERIOD",
+            "1000",
+        ]);
+        Self { nodes, sentinel }
+    }
+
+    pub fn primary(&self) -> &Redis {
+        let port = &self.seen()["port"];
+        self.nodes.iter().find(|node| node.port.to_string() == *port).unwrap()
+    }
+
+    /// Returns once the replica has caught up, and both have whole files.
+    pub fn settle(&self) {
+        let primary = self.primary().port;
+        for node in &self.nodes {
+            if node.port != primary {
+                node.await_sync();
+            }
+            until("the file to be rewritten", || {
+                ["aof_rewrite_scheduled", "aof_rewrite_in_progress"]
+                    .iter()
+                    .all(|it| node.info(it) == "0")
+            });
+        }
+    }
+
+    /// Returns once the two have changed places.
+    pub fn fail_over(&self) {
+        let former = self.primary().port;
+        until("the failover", || {
+            _ = self.sentinel.try_run::<()>(&["SENTINEL", "FAILOVER", "main"]);
+            until("the attempt to end", || !self.seen()["flags"].contains("failover_in_progress"));
+            self.primary().port != former
+        });
+        self.settle();
+    }
+
+    fn seen(&self) -> HashMap<String, String> {
+        self.sentinel.run(&["SENTINEL", "MASTER", "main"])
+    }
+}
+
 #[test]
 #[ignore = "needs redis-server; tests/run installs it"]
 fn heavy_nothing_runs_twice_when_the_primary_and_a_sentinel_die_under_load() {

@@ -12,7 +12,7 @@ use std::{
 use crate::support::*;
 
 /// The long `ttl` keeps the fixtures from expiring.
-const CONFIG: &str = "
+pub const CONFIG: &str = "
     store.timeout = '30s'
     store.lease = '2s'
     store.encryption_keys = ['AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=']
@@ -95,6 +95,17 @@ fn fixture(name: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "tests/fixtures/format-1", name].iter().collect()
 }
 
+pub fn load_fixture(scene: &Scene) {
+    let Some(redis) = &scene.redis else {
+        std::fs::copy(fixture("records.db"), scene.store.as_ref().unwrap()).unwrap();
+        return;
+    };
+    let mut socket = TcpStream::connect(("127.0.0.1", redis.port)).unwrap();
+    socket.write_all(&std::fs::read(fixture("redis.aof")).unwrap()).unwrap();
+    socket.shutdown(Shutdown::Write).unwrap();
+    socket.read_to_end(&mut Vec::new()).unwrap();
+}
+
 fn released() -> String {
     std::env::var("RELEASED_BINARY").expect("RELEASED_BINARY, which `tests/run --all` sets")
 }
@@ -102,7 +113,7 @@ fn released() -> String {
 #[test]
 fn an_embedded_store_of_format_1_opens_whole() {
     let scene = Scene::embedded();
-    std::fs::copy(fixture("records.db"), scene.store.as_ref().unwrap()).unwrap();
+    load_fixture(&scene);
     assert_opens_whole(&scene);
 }
 
@@ -110,10 +121,7 @@ fn an_embedded_store_of_format_1_opens_whole() {
 #[ignore = "needs redis-server; tests/run installs it"]
 fn a_redis_of_format_1_opens_whole() {
     let scene = Scene::redis();
-    let mut socket = TcpStream::connect(("127.0.0.1", scene.redis.as_ref().unwrap().port)).unwrap();
-    socket.write_all(&std::fs::read(fixture("redis.aof")).unwrap()).unwrap();
-    socket.shutdown(Shutdown::Write).unwrap();
-    socket.read_to_end(&mut Vec::new()).unwrap();
+    load_fixture(&scene);
     assert_opens_whole(&scene);
 }
 
