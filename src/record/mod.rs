@@ -81,6 +81,7 @@ pub struct RecordMeta {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a box would cost every claim an allocation")]
 enum State {
     Open(Attempt),
     Done(StoredAnswer),

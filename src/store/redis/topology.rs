@@ -138,7 +138,10 @@ impl Topology {
     pub async fn follow(self: Arc<Self>) {
         // Moves on after each failure, because a source may be down, cut off or out of date.
         let mut source = 0;
-        while self.target.layout != Layout::Single {
+        if self.target.layout == Layout::Single {
+            return;
+        }
+        loop {
             source += usize::from(self.source_is_stale.swap(false, Relaxed));
             let error = self.discover(source).await.err();
             source += usize::from(error.is_some());
