@@ -2,7 +2,7 @@
 
 use http::{
     HeaderMap, HeaderValue, StatusCode,
-    header::{HOST, ORIGIN},
+    header::{ACCEPT_LANGUAGE, HOST, ORIGIN, REFERER, USER_AGENT},
 };
 
 use super::{Admin, Problem};
@@ -35,7 +35,11 @@ pub fn authorize(admin: &Admin, request: &HeaderMap) -> Result<(), Problem> {
 fn is_from_another_site(request: &HeaderMap) -> bool {
     let host = request.get(HOST).map_or(&b""[..], HeaderValue::as_bytes);
     let is_own = |origin: &HeaderValue| origin.as_bytes().strip_prefix(b"http://") == Some(host);
-    !matches!(&*crate::request::site(request), b"" | b"localhost")
+    // A script may call it by any name. No page can keep its browser from sending one of these.
+    let is_browser =
+        [ORIGIN, ACCEPT_LANGUAGE, REFERER].iter().any(|name| request.contains_key(name))
+            || request.get(USER_AGENT).is_some_and(|it| it.as_bytes().starts_with(b"Mozilla"));
+    (is_browser && !matches!(&*crate::request::site(request), b"" | b"localhost"))
         || !request.get(ORIGIN).is_none_or(is_own)
         || request.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none")
 }

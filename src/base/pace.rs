@@ -21,7 +21,7 @@ use super::memory::{Allowance, Budget};
 /// One byte less than hyper's first buffer.
 const NARROW_READ: u64 = (8 << 10) - 1;
 /// How many connections may read more at a time.
-static WIDE: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::new(96));
+static WIDE: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::new(64));
 
 pub struct Paced<T> {
     io: Take<T>,

@@ -67,7 +67,7 @@ pub async fn admit<'g, S: Store, U: Upstream>(
         // A replay needs no second round trip. An open record does, to learn its age.
         let admission = match (found.answer(), record::decide(&found, write, request, None)) {
             (Some(_), Action::Replay(answer)) => {
-                Some(Admission::Answered(guard.replay(write, &found, answer)?))
+                Some(Admission::Answered(guard.replay(write, &found, answer).await?))
             }
             (Some(_), Action::Refuse(refusal)) => Some(Admission::refused(refusal)),
             _ => Box::pin(meet_open_record(guard, write, request, wait_until)).await?,
@@ -95,7 +95,7 @@ async fn meet_open_record<'g, S: Store, U: Upstream>(
             request,
             guard.ledger.since_store_failure(write.id),
         ) {
-            Action::Replay(answer) => guard.replay(write, record, answer)?,
+            Action::Replay(answer) => guard.replay(write, record, answer).await?,
             Action::Refuse(refusal) => Reply::Refused(refusal),
             Action::Recover(it) => return recovery::recover(guard, write, &found, it).await,
             Action::Wait if stops_running(guard, write.id, wait_until).await => break,

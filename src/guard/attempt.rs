@@ -84,11 +84,13 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             guard.report_gap(write, Gap::Released5xx);
         }
         let is_answered = matches!(outcome, AttemptOutcome::Answered(_));
-        client.reply(match (&stored, reply) {
+        let reply = match (&stored, reply) {
             // Every client of a write must get the one answer that is stored.
             (Ok(Change::Taken(record)), _) if is_answered => {
-                let replay = |answer| guard.replay(write, record, answer).ok();
-                let reply = record.answer().and_then(replay);
+                let reply = match record.answer() {
+                    Some(answer) => Box::pin(guard.replay(write, record, answer)).await.ok(),
+                    None => None,
+                };
                 reply.unwrap_or(Reply::Refused(Code::InProgress.about(write.id)))
             }
             (Ok(Change::Gone { .. }), Some(Reply::Forwarded(_, answer))) if is_answered => {
@@ -100,7 +102,8 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
                 let can_look_up = matches!(question(guard, write, record), Ok(Some(_)));
                 Reply::Refused(refuse_lost_write(record, write, can_look_up))
             }
-        });
+        };
+        client.reply(reply);
         if stored.is_err() {
             Box::pin(self.keep_storing(outcome)).await;
         }

@@ -17,7 +17,7 @@ mod unclaimed;
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, uri::PathAndQuery};
+use http::{HeaderMap, Request, Response, header::CONTENT_ENCODING, uri::PathAndQuery};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -34,6 +34,7 @@ use crate::{
         },
         digest::{CallId, RecordId},
         headers,
+        memory::{FREE, tie},
         outcome::{Code, Outcome, Refusal},
         sync::{SingleFlight, pinned},
     },
@@ -154,6 +155,7 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         match decide(&found.value, write, request, None) {
             Action::Replay(answer) => self
                 .replay(write, &found.value, answer)
+                .await
                 .unwrap_or_else(|error| self.refuse_for(write, &error)),
             Action::Refuse(refusal) => Reply::Refused(refusal),
             Action::Wait | Action::MarkUnknown | Action::Recover(_) => {
@@ -186,14 +188,31 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         self.abandoned.cancel();
     }
 
-    fn replay(
+    async fn replay(
         &self,
         write: &Write,
         record: &Record,
         stored: &StoredAnswer,
     ) -> Result<Reply, StoreError> {
-        let answer = stored.open(&self.ledger.sealer, write.id)?;
-        Ok(Reply::Replay(Outcome::Replayed, Replay::new(write, record, answer, stored.recovered)))
+        let mut reservation = None;
+        if stored.room_to_open() > FREE {
+            let reserved = Box::pin(self.spool.memory.for_work(stored.room_to_open(), 1)).await;
+            reservation =
+                Some(reserved.map_err(|error| StoreError::NotApplied(error.to_string()))?);
+        }
+        let mut replay = Replay::new(
+            write,
+            record,
+            stored.open(&self.ledger.sealer, write.id)?,
+            stored.recovered,
+        );
+        // One that has to be decoded waits for memory again, and must hold none of it meanwhile.
+        if let Some(reservation) =
+            reservation.filter(|_| !replay.answer.headers.contains_key(CONTENT_ENCODING))
+        {
+            replay.answer.body = replay.answer.body.map(|body| tie(body, reservation));
+        }
+        Ok(Reply::Replay(Outcome::Replayed, replay))
     }
 
     /// The time limits under a write's route.

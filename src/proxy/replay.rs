@@ -91,8 +91,12 @@ pub async fn finish(proxy: &Proxy, mut response: Response<Body>) -> Response<Bod
 }
 
 async fn spool(proxy: &Proxy, body: Bytes, coding: Coding) -> Result<Buffered, ReceiveError> {
-    let reservation = proxy.spool.memory.for_work(coding.window(), 1).await;
-    let reservation = reservation.map_err(|error| ReceiveError::NoRoom(io::Error::other(error)))?;
+    let mut reservation = None;
+    if coding != Coding::Identity {
+        let reserved = proxy.spool.memory.for_work(coding.window(), 1).await;
+        reservation =
+            Some(reserved.map_err(|error| ReceiveError::NoRoom(io::Error::other(error)))?);
+    }
     let (spool, limit) =
         (proxy.spool.clone(), if coding == Coding::Identity { u64::MAX } else { MAX_DECODED });
     let filled = spawn_blocking(move || {

@@ -3,7 +3,7 @@
 use bytes::{BufMut, Bytes};
 use http::{
     HeaderMap, HeaderName, StatusCode,
-    header::{CONTENT_LENGTH, DATE, LOCATION, SET_COOKIE, TRAILER},
+    header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, LOCATION, SET_COOKIE, TRAILER},
 };
 
 use super::{
@@ -49,10 +49,17 @@ impl Answer {
             _ => self.body.is_some() && !headers::is_hop_by_hop(name),
         };
         let body = self.body.as_deref().unwrap_or_default();
-        let payload = sealer.seal(id, body.len() + 256, |out| {
+        let write = |out: &mut Vec<u8>| {
             put_pairs(out, self.headers.iter().filter(|(name, _)| is_kept(name)));
             out.put_slice(body);
-        });
+        };
+        let payload = if self.headers.contains_key(CONTENT_ENCODING) {
+            sealer.seal(id, body.len() + 256, write)
+        } else {
+            let mut plain = Vec::with_capacity(body.len() + 256);
+            write(&mut plain);
+            sealer.pack(id, &plain)
+        };
         StoredAnswer {
             status: self.status,
             recovered: false,
@@ -67,6 +74,10 @@ impl StoredAnswer {
     pub(super) fn erased(&self, id: RecordId) -> Self {
         let answer = Answer { status: self.status, headers: HeaderMap::new(), body: None };
         Self { recovered: self.recovered, ..answer.seal(false, &Sealer::new(&[]), id) }
+    }
+
+    pub fn room_to_open(&self) -> u64 {
+        self.payload.room_to_open() as u64
     }
 
     pub fn has_body(&self) -> bool {

@@ -9,6 +9,7 @@
 //! `ttl` after it became unknown without anyone touching it.
 
 mod answer;
+mod compression;
 mod decide;
 mod details;
 mod document;

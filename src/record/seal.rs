@@ -10,11 +10,13 @@ use chacha20poly1305::{
     aead::{self, Aead},
 };
 
-use super::{Unreadable, encoding::array};
+use super::{Unreadable, compression, encoding::array};
 use crate::base::digest::RecordId;
 
 const PLAIN: u8 = 0;
 const SEALED: u8 = 1;
+/// Followed by the size in three bytes, and by a payload of the other kinds that has the frame.
+const COMPRESSED: u8 = 2;
 
 /// An answer or a checkpoint as it is stored, sealed or not.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +27,22 @@ pub struct SealingKey([u8; 32]);
 
 /// Seals with its first key, if it has any, and opens with each.
 pub struct Sealer(Vec<XChaCha20Poly1305>);
+
+impl Payload {
+    /// How much new memory opening it takes.
+    pub fn room_to_open(&self) -> usize {
+        self.decompressed_size().unwrap_or(if self.0.first() == Some(&PLAIN) {
+            0
+        } else {
+            self.0.len()
+        })
+    }
+
+    fn decompressed_size(&self) -> Option<usize> {
+        let [COMPRESSED, a, b, c, ..] = self.0[..] else { return None };
+        Some(u32::from_be_bytes([0, a, b, c]) as usize)
+    }
+}
 
 impl Sealer {
     pub fn new(keys: &[SealingKey]) -> Self {
@@ -50,8 +68,23 @@ impl Sealer {
         Payload([&[SEALED], &nonce[..], &sealed.unwrap_or_default()].concat().into())
     }
 
+    /// The same for bytes that may be worth compressing.
+    pub fn pack(&self, id: RecordId, plain: &[u8]) -> Payload {
+        let seal = |bytes: &[u8]| self.seal(id, bytes.len(), |out| out.extend_from_slice(bytes));
+        let Some(packed) = compression::compress(plain) else { return seal(plain) };
+        let [_, size @ ..] = (plain.len() as u32).to_be_bytes();
+        Payload([&[COMPRESSED], &size[..], &seal(&packed).0].concat().into())
+    }
+
     pub fn open(&self, id: RecordId, payload: &Payload) -> Result<Bytes, Unreadable> {
-        let mut input = payload.0.clone();
+        let Some(size) = payload.decompressed_size() else {
+            return self.decrypt(id, payload.0.clone());
+        };
+        let packed = self.decrypt(id, payload.0.slice(4..))?;
+        compression::decompress(&packed, size).map(Bytes::from).ok_or(Unreadable)
+    }
+
+    fn decrypt(&self, id: RecordId, mut input: Bytes) -> Result<Bytes, Unreadable> {
         match input.try_get_u8()? {
             PLAIN => Ok(input),
             SEALED => {

@@ -175,6 +175,26 @@ fn the_details_of_a_hold_are_pinned_and_end_with_it() {
     assert_eq!(end(&record, AttemptOutcome::Answered(stored)).unwrap().encode([0; 8])[0], 1);
 }
 
+#[test]
+fn an_answer_is_compressed_before_it_is_sealed_unless_that_saves_little() {
+    let noise = (0..100_u8).flat_map(|number| Digest::of(&[number]).0).collect();
+    for (body, most) in [(r#"{"status":"pending"},"#.repeat(1000).into_bytes(), 150), (noise, 3300)]
+    {
+        let answer = Answer { body: Some(body.into()), ..answer() };
+        for keys in [b"" as &[u8], b"A"] {
+            let stored = answer.seal(false, &sealer(keys), ID);
+            assert!(stored.payload.0.len() < most, "{}", stored.payload.0.len());
+            assert_eq!(stored.open(&sealer(keys), ID).as_ref(), Ok(&answer));
+        }
+    }
+}
+
+#[test]
+fn a_compressed_payload_is_pinned() {
+    let payload = Payload(bytes("02 0000c8 00 28b52ffd 20c8 430600 78"));
+    assert_eq!(sealer(b"").open(ID, &payload).unwrap(), "x".repeat(200));
+}
+
 fn with_fields(fields: &str) -> Result<Record, Unreadable> {
     let value = format!("02 aaaaaaaaaaaaaaaa 72 {fields} 00 {META} {} 00", "06".repeat(16));
     Record::decode(bytes(&value), Expiry::NOT_READ)

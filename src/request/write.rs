@@ -284,7 +284,11 @@ impl Write {
         }
         let mut credentials =
             caller.headers.iter().map(|it| it.0.clone()).chain([AUTHORIZATION, COOKIE]);
-        (is_encrypted || !credentials.any(|name| kept.headers.contains_key(name))).then_some(kept)
+        let has_credentials = credentials.any(|name| kept.headers.contains_key(name))
+            || kept.values.iter().any(|(name, _)| {
+                name.starts_with("cookie.") || name.eq_ignore_ascii_case("header.authorization")
+            });
+        (is_encrypted || !has_credentials).then_some(kept)
     }
 }
 

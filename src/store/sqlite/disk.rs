@@ -132,7 +132,7 @@ fn connect(path: &Path, schema: &str, locking: &str) -> Result<Connection, BoxEr
     };
     db.execute_batch(&format!(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
-         PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 4096;
+         PRAGMA cache_size = -2048; PRAGMA wal_autocheckpoint = 4096;
          BEGIN IMMEDIATE; {schema} {stamp} COMMIT;"
     ))?;
     add_index(&db)?;
