@@ -19,6 +19,8 @@ const MAX_DEPTH: usize = 128;
 /// Every element and attribute is handed its namespace, so a long one would multiply the work.
 const MAX_NAMESPACE: usize = 512;
 const SCHEMA_INSTANCE: &str = "http://www.w3.org/2001/XMLSchema-instance";
+const SECURITY_UTILITY: &str =
+    "http://docs.oasis-open.org/wss/2004/01/oasis-200401-wss-wssecurity-utility-1.0.xsd";
 
 pub enum Item<'a> {
     Open(Element<'a>),
@@ -57,6 +59,11 @@ impl Attribute<'_> {
     /// Whether it is one like `xsi:type`, which says how a value is written and not what it is.
     pub fn is_of_schema(&self) -> bool {
         self.namespace == SCHEMA_INSTANCE
+    }
+
+    /// Whether it is `wsu:Id`, by which a signature points at an element.
+    pub fn is_signing_id(&self) -> bool {
+        (self.namespace, self.name) == (SECURITY_UTILITY, "Id")
     }
 }
 

@@ -67,6 +67,11 @@ impl ConditionTable {
         if self.contains.as_deref() == Some("") {
             return Err("`contains` must not be empty");
         }
+        // `not = []` would hold for every answer, and release them all.
+        let mut inner = self.all.iter().flatten().chain(self.not.as_deref());
+        if inner.any(|it| it.0.as_slice().is_empty()) {
+            return Err("a list within `all` or `not` must not be empty");
+        }
         let tests = [
             self.equals.as_ref().map(scalar).transpose()?.map(Test::Equals),
             self.contains.clone().map(Test::Contains),

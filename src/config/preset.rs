@@ -22,3 +22,82 @@ pub fn settings(name: &str) -> Option<&'static str> {
         _ => return None,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::settings;
+    use crate::{
+        base::digest::Digest,
+        config::{Config, Sources, test_policy, test_routes},
+        policy::{ErrorFormat, Policy},
+    };
+
+    /// Users rely on what a preset means. Other settings need a new name, not a new digest here.
+    #[test]
+    fn the_settings_of_each_preset_are_pinned() {
+        let pins = ["payment", "webhook", "form", "soap", "graphql", "jsonrpc"].map(|name| {
+            test_policy(&format!("preset = '{name}'"));
+            let lines = settings(name).unwrap().lines().filter(|line| !line.starts_with('#'));
+            format!("{name} {:.16}", Digest::of(lines.collect::<String>().as_bytes()).to_string())
+        });
+        assert_eq!(
+            pins,
+            [
+                "payment cf4c8cb2f33245a9",
+                "webhook 98af1624672a8bc4",
+                "form 8e7a8427a4bf9d36",
+                "soap d2db8a1a19bd7d68",
+                "graphql ea595873606a543f",
+                "jsonrpc 75d2d92a94a45339"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_preset_stands_between_the_defaults_and_the_route() {
+        let routes = test_routes(
+            "[defaults]\npreset = 'soap'\nttl = '1h'\nmax_body = '1KiB'\n\
+             [[route]]\nmatch = 'POST /form'\npreset = 'form'\nwait = '2s'\n\
+             [[route]]\nmatch = 'POST /plain'\npreset = false\n\
+             [[route]]\nmatch = 'POST /soap'",
+        );
+        let [form, plain, soap] =
+            ["/form", "/plain", "/soap"].map(|it| &routes.find(&http::Method::POST, it).policy);
+        let summary = |it: &Policy| {
+            (it.ttl.as_secs(), it.wait.as_secs(), it.max_body.0, it.protocol.is_some())
+        };
+        assert_eq!(
+            [form, plain, soap].map(summary),
+            [(10, 2, 1024, false), (3600, 0, 1024, false), (3600, 0, 1024, true)]
+        );
+        assert!(form.error_format == ErrorFormat::Html);
+    }
+
+    #[test]
+    fn mistakes_in_presets_conditions_and_when_are_named() {
+        for (setting, expected) in [
+            ("preset = 'rest'", "jsonrpc"),
+            ("error_format = 'xml'", "soap11"),
+            ("when = { action = 'a' }", "body."),
+            ("when = { 'query.a' = false }", "true for any value"),
+            ("when = { 'query.a' = [] }", "true for any value"),
+            ("when = { 'path.id' = 'a' }", "needs a {NAME}"),
+            ("[[route]]\nmatch = 'POST /a'", "POST /a"),
+            ("[defaults]\nwhen = { host = 'a' }", "belongs in a [[route]]"),
+            ("response.release_if = {}", "a condition needs"),
+            ("response.release_if = { equals = 1 }", "need a `field`"),
+            ("response.release_if = { contains = '' }", "must not be empty"),
+            ("response.release_if = { all = [[]] }", "must not be empty"),
+            ("response.release_if = { not = [] }", "must not be empty"),
+            ("response.unknown_if = { field = 'a', equals = 1, is = 'null' }", "give one of"),
+            ("response.unknown_if = { field = 'a', equal = 1 }", "unknown setting"),
+            ("response.echo = { id = 1 }", "text in quotes"),
+            ("errors.key_reused = { content_type = 'text/xml' }", "is a string"),
+        ] {
+            let text =
+                format!("upstream.url = 'http://u'\n[[route]]\nmatch = 'POST /a'\n{setting}");
+            let error = Config::parse(&text, &Sources::default()).err().map(|it| it.to_string());
+            assert!(error.as_ref().is_some_and(|it| it.contains(expected)), "{setting}: {error:?}");
+        }
+    }
+}

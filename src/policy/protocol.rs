@@ -1,4 +1,4 @@
-//! What `protocol` knows of the bodies of SOAP and JSON-RPC.
+//! What `protocol` knows of the bodies of SOAP, GraphQL and JSON-RPC.
 
 use std::sync::LazyLock;
 
@@ -15,6 +15,8 @@ pub enum Protocol {
 pub struct Known {
     pub id: FieldPath,
     pub method: FieldPath,
+    /// What stands for the document of an automatic persisted query.
+    pub query_hash: FieldPath,
     pub action: FieldPath,
     pub security: FieldPath,
     /// What names someone within it.
@@ -31,6 +33,7 @@ pub static KNOWN: LazyLock<Known> = LazyLock::new(|| {
     Known {
         id: FieldPath::known("id"),
         method: FieldPath::known("method"),
+        query_hash: FieldPath::known("extensions.persistedQuery.sha256Hash"),
         action: FieldPath::known("Envelope.Header.Action"),
         security: FieldPath::known(SECURITY),
         tokens: ["UsernameToken.Username", "BinarySecurityToken", "Assertion"].map(secured),
@@ -55,14 +58,19 @@ impl Protocol {
         match self {
             Self::Soap => vec![action, security, a, b, c, password, password_type, signature],
             Self::Jsonrpc => vec![method],
-            Self::Graphql => Vec::new(),
+            Self::Graphql => vec![&KNOWN.query_hash],
         }
     }
 
     /// What a client writes anew for each try. What is left of a security header joins the caller.
     pub fn ignored(self) -> Vec<FieldPattern> {
-        let outside =
-            ["Envelope.Header.MessageID", "Envelope.Header.*.@Id", "Envelope.Body.@Id", SECURITY];
+        // Outside the security header, an `Id` of another namespace may name an account.
+        let outside = [
+            "Envelope.Header.MessageID",
+            "Envelope.Header.*.@wsu:Id",
+            "Envelope.Body.@wsu:Id",
+            SECURITY,
+        ];
         let inside = [
             "Timestamp",
             "*.@Id",

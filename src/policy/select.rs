@@ -128,6 +128,7 @@ mod tests {
             paths.map(at),
             [r#""x""#, r#""1""#, r#"{"k":["2","3"]}"#, r#""3""#, "Absent", "Unclear", "Unclear"]
         );
+        assert_eq!(at("r.none.count"), "Unclear");
     }
 
     #[test]

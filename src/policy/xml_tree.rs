@@ -77,6 +77,8 @@ pub fn follow<'s>(mut value: &Value, steps: impl Iterator<Item = &'s str>) -> Fo
             {
                 members.get(step)
             }
+            // A path that lacks its `@` must not read as "nothing there", which allows a resend.
+            (Value::Object(members), _) if members.contains_key(&format!("@{step}")) => None,
             (Value::Object(_) | Value::Null, _) => return Followed::Empty,
             (Value::String(text), _) if text.is_empty() && !step.starts_with('@') => {
                 return Followed::Empty;

@@ -70,6 +70,11 @@ impl Values<'_> {
                 hasher.field(soap_action(self.headers)).field(field(&KNOWN.action));
                 &body.operation
             }
+            // Such a client sends the document only when asked, so a retry may have the hash alone.
+            Protocol::Graphql if self.key.is_some() && body.field(&KNOWN.query_hash).is_some() => {
+                hasher.field(field(&KNOWN.query_hash));
+                &Operation::Unread
+            }
             Protocol::Graphql => self.graphql(),
             Protocol::Jsonrpc => {
                 hasher.field(field(&KNOWN.method));
@@ -115,6 +120,8 @@ impl Caller {
         };
         let mut hasher = Hasher::new("ws-security");
         hasher.field(self.id.0).field(security.identity.0).field(secret.map_or([0; 32], |it| it.0));
+        // Or leaving out the proof would make the same caller, and one that is shown every answer.
+        hasher.count(proof.iter().len());
         self.id = CallerId(hasher.finish().short());
         self.is_anonymous &= KNOWN.tokens.iter().all(|token| body.field(token).is_none());
         if let Some(proof) = proof {

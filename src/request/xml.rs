@@ -119,7 +119,8 @@ impl Writer<'_> {
             let place = open.child(&[b"@", attribute.name.as_bytes()].concat(), 0);
             let value = attribute.value.as_bytes();
             place.read(&mut self.fields, || Value::scalar(value, place.fold_values));
-            if !place.is_ignored() {
+            let is_per_try = attribute.is_signing_id() && open.child(b"@wsu:Id", 0).is_ignored();
+            if !place.is_ignored() && !is_per_try {
                 open.has_attributes |= !attribute.is_of_schema();
                 self.write_name(b'@', attribute.namespace, attribute.name.as_bytes());
                 self.out.extend(&*fold_if(place.fold_values, value));

@@ -12,6 +12,7 @@ mod forwarding;
 mod limits;
 mod operating;
 mod programs;
+mod protocols;
 mod recipes;
 mod records;
 mod recovery;

@@ -199,3 +199,64 @@ fn scheme_2_digests_and_edition_2_addresses_are_pinned() {
         ]
     );
 }
+
+#[test]
+fn xml_digests_and_the_addresses_of_operations_are_pinned() {
+    const XML: &str = "text/xml";
+    let pin = |policy: &str, headers: &[(&str, &str)], media_type, body: &str| {
+        let routes = test_routes(&format!("[[route]]\nmatch = 'POST /a'\n{policy}"));
+        let (mut head, ()) = Request::post("/a?do=add").body(()).unwrap().into_parts();
+        head.headers = from_pairs(&[headers, &[("content-type", media_type)]].concat());
+        let matched = routes.select(head.method.clone(), &head.uri, &head.headers).unwrap();
+        let (route, format) = (&matched.route, Format::of(&head.headers));
+        let body = read_body(route, &format, &body.as_bytes(), 4096).unwrap();
+        let key = Key::from_headers(&head.headers, &route.policy.key).unwrap();
+        let caller = Caller::by_credentials(&route.policy.caller, &head.headers);
+        let realm = Realm { namespace: "shop".into(), key: DigestKey::default() };
+        let write =
+            Write::new(&realm, &matched, CallId([0; 16]), &head, &body, caller, key.as_ref());
+        let Write { id, fingerprint, .. } = write.unwrap();
+        format!("{id} {:.32}", fingerprint.digest.to_string())
+    };
+    let soap = |password: &str| {
+        format!(
+            "<Envelope xmlns='urn:s'><Header><Security><UsernameToken><Username>ann</Username>\
+             {password}</UsernameToken></Security></Header>\
+             <Body><Ship xmlns='urn:a'><ref>7</ref></Ship></Body></Envelope>"
+        )
+    };
+    let (keyed, action) = ([("idempotency-key", "k")], [("soapaction", "\"urn:Ship\"")]);
+    let long = format!("<a>{}</a>", "<b>1</b>".repeat(100));
+    let by_ref = "preset = 'soap'\ndedupe_by = ['Envelope.Body.Ship.ref']";
+    let visitor = [("cookie", "s=1"), ("user-agent", "b"), ("x-forwarded-for", "192.0.2.1")];
+    let persisted = r#"{"extensions": {"persistedQuery": {"sha256Hash": "ab"}}}"#;
+    let all = [
+        pin("", &keyed, XML, "<p:a xmlns:p='u' c='2' b='1'>é<?i x?><d/></p:a>"),
+        pin("", &keyed, XML, &long),
+        pin("compare.edition = 2\ndedupe_by = ['a.b']", &[], XML, "<a><b c='EUR'>5</b></a>"),
+        pin("when = { 'query.do' = 'add', 'body.b' = ['1', '2'] }", &keyed, JSON, r#"{"b": 1}"#),
+        pin(by_ref, &action, XML, &soap("<Password>p</Password>")),
+        pin(by_ref, &action, XML, &soap("<Password Type='#PasswordDigest'>p</Password>")),
+        pin("preset = 'graphql'", &keyed, JSON, r#"{"query": "mutation { b a }"}"#),
+        pin("preset = 'graphql'", &keyed, JSON, persisted),
+        pin("preset = 'jsonrpc'", &keyed, JSON, r#"{"id": 1, "method": "pay"}"#),
+        pin("preset = 'form'", &visitor, FORM, "a=1"),
+        pin("preset = 'webhook'", &[("host", "a.test")], "text/plain", r#"{"id": 1}"#),
+    ];
+    assert_eq!(
+        all,
+        [
+            "da4b9eb86ce3df9821384566a021f468 9e2a902d5315ce9821f14450007b7cdf",
+            "da4b9eb86ce3df9821384566a021f468 5568e465ca412fa5699a2f787ae27467",
+            "8bf6f82f7ad5dc29b4f350dc5060fe1c 357e89678f93148b13cdb864db565b86",
+            "bc54920d705c1a996f843b50e0803c7a b647d728f0c8b7659b54047bca84f619",
+            "b2aeccc303dc9c24c8e613e14c11e131 72a4c3f2e39122941f5d203b60011fba",
+            "5f17deb47bc3e7c566f39758d1f2a6bd 72a4c3f2e39122941f5d203b60011fba",
+            "5d0cdb1fd57bb2536472e8de72f2cc8a b8c452ce2976872460b1a53bf897b837",
+            "5290cd071730b9dcc1dc08c18afb70a2 64ea537bb538a7c0929e8ae876f14e8d",
+            "4690e6147268c8410c53bd263f411a02 924d48df94f3da462c61d0e14ad3711e",
+            "da09a89af352e78c93ed5b39a27520b0 42b077f4b3c6dc3d5bd54b7c532c0d2f",
+            "949df654751116b7554f35dd406ebf8b f9856d23fcc60b902a19855c187f8157"
+        ]
+    );
+}

@@ -1,5 +1,7 @@
 mod golden;
+mod graphql;
 mod properties;
+mod xml;
 
 use super::*;
 use crate::{base::headers::from_pairs, config::test_routes, internals};
@@ -177,7 +179,10 @@ fn a_field_has_one_value_in_any_syntax() {
     let path = "order.id".parse().unwrap();
     let value = |media_type, body: &str| {
         let read = reader("key.field = 'order.id'\ncompare.ignore = ['order']", media_type);
-        read(body.as_bytes()).fields.get(&path).cloned()
+        read(body.as_bytes())
+            .fields
+            .get(&path)
+            .map(|it| fields::Value { literal: None, ..it.clone() })
     };
     let in_json = |id: &str| value(JSON, &format!(r#"{{"order": {{"id": {id}}}}}"#));
     let expected = in_json("123");

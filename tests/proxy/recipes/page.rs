@@ -44,19 +44,66 @@ fn a_webhook_receiver_drops_redeliveries() {
 }
 
 #[test]
-fn a_form_is_posted_once_per_session() {
-    let (scene, [file]) = (&Scene::embedded(), recipe("Browser form posts"));
+fn a_payment_is_held_after_a_500() {
+    let (scene, [file]) = (&Scene::embedded(), recipe("Payments"));
     let proxy = start(scene, file);
-    scene
-        .upstream
-        .on(|call| Reply::bytes(303, "").header("Location", format!("/o/{}", call.number)));
-    let submit = |cookies: &str, csrf: usize| {
-        let form = format!("form_id=f1&item=7&csrf_token={csrf}");
-        proxy.request("POST /checkout").header("Cookie", cookies).body(FORM, form).send()
+    answer_all(scene, 500, "{}");
+    let payment = proxy.post("k").to("POST /payments");
+    assert_eq!(payment.send().status, 500);
+    assert_unknown(&payment);
+}
+
+#[test]
+fn a_checkout_is_posted_once_and_an_item_is_added_twice() {
+    let (scene, [file]) = (&Scene::embedded(), recipe("Browser forms"));
+    let proxy = start(scene, &format!("{file}ttl = '1h'"));
+    let twice = |action: &str| {
+        let form = proxy.request(&format!("POST /index.php?action={action}")).body(FORM, "item=7");
+        as_keyed(form.clone().header("Cookie", "s=1; _ga=1"), form.header("Cookie", "s=1; _ga=2"))
     };
-    let clicks = at_once(4, |click| submit(&format!("sessionid=ann; seen={click}"), click));
-    assert!(clicks.iter().all(|it| (it.status, it.header("Location")) == (303, Some("/o/1"))));
-    assert_eq!(submit("sessionid=bob", 0).assert_fresh(303).header("Location"), Some("/o/2"));
+    assert_eq!(["checkout", "add"].map(twice), [Replayed, Ran]);
+}
+
+#[test]
+fn a_soap_write_is_replayed_and_a_read_is_not() {
+    let (scene, [file]) = (&Scene::embedded(), recipe("SOAP"));
+    let proxy = start(scene, file);
+    let twice = |name: &str| {
+        let call = |n: u8| {
+            let body = format!(
+                "<Envelope><Body><{name}><ref>7</ref><n>{n}</n></{name}></Body></Envelope>"
+            );
+            let action = format!("\"urn:{name}\"");
+            proxy.request("POST /soap").header("SOAPAction", action).body("text/xml", body)
+        };
+        as_keyed(call(1), call(2))
+    };
+    assert_eq!(["CreateShipment", "Track"].map(twice), [Replayed, Ran]);
+}
+
+#[test]
+fn one_graphql_mutation_needs_no_key() {
+    let (scene, [file]) = (&Scene::embedded(), recipe("GraphQL"));
+    let proxy = start(scene, file);
+    let call = |field: &str, n: u8| {
+        let (query, input) = (format!("mutation {{ {field} }}"), json!({"ref": 7, "n": n}));
+        proxy.request("POST /graphql").json(json!({"query": query, "variables": {"input": input}}))
+    };
+    assert_eq!(as_keyed(call("createOrder", 1), call("createOrder", 2)), Replayed);
+    assert_eq!(as_keyed(call("cancelOrder", 1), call("cancelOrder", 1)), Ran);
+    assert_eq!(retry(call("cancelOrder", 1), call("cancelOrder", 1)), Replayed);
+}
+
+#[test]
+fn the_listed_json_rpc_methods_are_replayed() {
+    let (scene, [file]) = (&Scene::embedded(), recipe("JSON-RPC"));
+    let proxy = start(scene, file);
+    let is_replayed = |method: &str| {
+        let call = json!({"id": 1, "method": method, "params": {"ref": 7}});
+        [(); 2].map(|()| proxy.request("POST /rpc").json(&call).send().is_replay())
+    };
+    let expected = [[false, true], [false, true], [false, false]];
+    assert_eq!(["pay", "refund", "balance"].map(is_replayed), expected);
 }
 
 #[test]

@@ -40,7 +40,8 @@ pub fn as_keyed(first: Request, second: Request) -> Retry {
         second.assert_replays(&first);
         Replayed
     } else if second.error().is_some() {
-        second.assert_error(422, "key_reused");
+        assert_eq!(second.error(), Some("key_reused"));
+        assert!(second.status == 422 || second.text().contains("<s:Fault>"), "{second:?}");
         Reused
     } else {
         second.assert_fresh(201);

@@ -1,0 +1,62 @@
+//! `when` narrows a route.
+
+use super::assert_gaps;
+use crate::support::*;
+
+#[test]
+fn routes_are_tried_in_order_and_then_the_less_specific() {
+    let route = |pattern, when, status| {
+        format!(
+            "[[route]]\nmatch = 'POST {pattern}'\n{when}\n\
+             key.required = true\nerrors.key_required.status = {status}\n"
+        )
+    };
+    let file = [
+        route("/a/b", "", 460),
+        route("/a/b", "when = { 'body.op' = ['add', 'pay'], 'header.X-V' = '2' }", 461),
+        route("/a/b", "when = { query.do = true }", 462),
+        route("/a/c", "when = { 'body.op' = 'add' }", 463),
+        route("/a/{x}", "when = { 'cookie.c' = '1' }", 464),
+    ];
+    let scene = &Scene::embedded();
+    let proxy = start(scene, &file.concat());
+    for (target, op, header, status) in [
+        ("/a/b?do=x", "pay", ("X-V", "\"2\""), 461),
+        ("/a/b?do=x", "list", ("X-V", "2"), 462),
+        ("/a/b?do=", "add", ("X-V", "3"), 460),
+        ("/a/c", "add", ("Cookie", "c=1"), 463),
+        ("/a/c", "list", ("Cookie", "c=1"), 464),
+        ("/a/c", "list", ("Cookie", "c=2"), 201),
+    ] {
+        let request = proxy.request(&format!("POST {target}")).header(header.0, header.1);
+        assert_eq!(request.json(json!({ "op": op })).send().status, status, "{target} {op}");
+    }
+    assert_eq!(last_write(scene).json(), json!({"op": "list"}));
+}
+
+#[test]
+fn a_listed_value_joins_the_address_and_true_does_not() {
+    for (wanted, expected) in [("['add', 'pay']", Ran), ("true", Reused)] {
+        let scene = &Scene::embedded();
+        let file = format!("[[route]]\nmatch = 'POST /orders'\nwhen = {{ 'body.op' = {wanted} }}");
+        let proxy = start(scene, &file);
+        let call = |op| proxy.keyless().json(json!({ "op": op }));
+        assert_eq!(retry(call("add"), call("add")), Replayed);
+        assert_eq!(retry(call("add"), call("pay")), expected);
+    }
+}
+
+#[test]
+fn a_when_on_the_body_limits_every_body_and_counts_what_it_cannot_read() {
+    let scene = &Scene::embedded();
+    let file = "[[route]]\nmatch = 'POST /orders'\nwhen = { 'body.op' = 'add' }\n\
+                dedupe_by = 'request'\nmax_body = '1KiB'";
+    let proxy = start(scene, file);
+    let large = json!({"op": "list", "pad": "x".repeat(2000)});
+    proxy.keyless().json(large).send().assert_error(413, "body_too_large");
+    let (batch, text) =
+        (proxy.keyless().json(json!([{"op": "add"}])), proxy.keyless().body("text/plain", "add"));
+    assert_eq!([batch, text].map(|it| as_keyed(it.clone(), it)), [Ran, Ran]);
+    assert_gaps(&proxy, "unread_operation", 2);
+    assert_gaps(&proxy, "unparsed_body", 2);
+}
