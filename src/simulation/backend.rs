@@ -194,7 +194,9 @@ async fn write(connection: Connection, received: Received, request: HeaderMap) -
     let books = &mut world.state().books;
     books.working.remove(&received.call);
     let entry = books.received.iter_mut().find(|(it, _)| it.call == received.call).unwrap();
-    entry.1 = matches!(ended, Some((500, _)));
+    // Any 4xx releases a write that has no key.
+    entry.1 =
+        matches!((&ended, received.job.kind), (Some((500, _)), _) | (Some((422, _)), Kind::Visit));
     ended
 }
 
