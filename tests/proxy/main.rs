@@ -13,6 +13,7 @@ mod held;
 mod limits;
 mod operating;
 mod programs;
+mod protocols;
 mod recipes;
 mod records;
 mod recovery;
