@@ -3,6 +3,7 @@
 mod check;
 mod compare;
 mod demo;
+mod inject;
 mod records;
 mod remote;
 
@@ -72,6 +73,8 @@ enum Command {
     Compare(compare::Arguments),
     /// Starts a sample API and a proxy, and puts them through duplicates, a lost answer and a crash
     Demo(demo::Arguments),
+    /// Adds the sidecar to the Kubernetes manifests on standard input, and prints them
+    Inject(inject::Arguments),
     /// Prints the JSON Schema of the configuration file
     Schema,
     /// Prints a completion script
@@ -123,6 +126,7 @@ fn execute(arguments: Arguments, out: &mut impl Write) -> Result<ExitCode, Failu
         }
         Some(Command::Compare(arguments)) => return compare::run(&arguments, &sources, out),
         Some(Command::Demo(arguments)) => demo::run(&arguments, out)?,
+        Some(Command::Inject(arguments)) => inject::run(&arguments, &sources, out)?,
         Some(Command::Schema) => writeln!(out, "{:#}", config::schema())?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

@@ -1,7 +1,7 @@
 //! A client of a running proxy's admin port.
 
 use std::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
@@ -42,10 +42,8 @@ impl Remote {
         };
         let mut address = admin.listen.0;
         if address.ip().is_unspecified() {
-            address.set_ip(match address {
-                SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
-                SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
-            });
+            // `[::]` takes IPv4 too. Even an IPv6-only pod has 127.0.0.1, while many have no ::1.
+            address = SocketAddr::from((Ipv4Addr::LOCALHOST, address.port()));
         }
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let origin = format!("http://{address}").parse().map_err(BoxError::from)?;

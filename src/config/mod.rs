@@ -51,7 +51,11 @@ use std::{
 };
 
 use self::document::Document;
-pub use self::{route::RouteTable, settings::*, values::Listen};
+pub use self::{
+    route::RouteTable,
+    settings::*,
+    values::{Listen, Period},
+};
 use crate::{
     base::{one_or_many::OneOrMany, text::Secret},
     request::Routes,
@@ -206,6 +210,17 @@ impl Sources {
 }
 
 impl File {
+    /// The file's text, for a machine that has neither its variables nor the files that it names.
+    /// Its settings are read in turn, up to the first that cannot be without its variable.
+    pub fn unexpanded(sources: &Sources) -> Result<String, ConfigError> {
+        let text = sources.text()?;
+        let line = |error: &ConfigError| text.lines().nth(error.line?.checked_sub(1)?);
+        match Document::parse(&text, sources.file.as_deref())?.read::<Self>() {
+            Err(error) if !line(&error).is_some_and(|line| line.contains("${")) => Err(error),
+            _ => Ok(text),
+        }
+    }
+
     fn resolve_paths(&mut self, folder: &Path) {
         let tls = self.server.tls.iter_mut().chain(&mut self.store.client_cert);
         let paths = (tls.flat_map(|tls| [&mut tls.cert, &mut tls.key]))

@@ -88,10 +88,18 @@ pub struct Limits {
     pub max_connections: usize,
 }
 
+/// `[::]` takes both families whatever the system's default, and IPv4 alone where IPv6 is off.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4()?,
-        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+        SocketAddr::V6(_) if !address.ip().is_unspecified() => TcpSocket::new_v6()?,
+        SocketAddr::V6(_) => {
+            let Ok(socket) = TcpSocket::new_v6() else {
+                return bind(SocketAddr::from(([0, 0, 0, 0], address.port())));
+            };
+            socket2::SockRef::from(&socket).set_only_v6(false)?;
+            socket
+        }
     };
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;

@@ -4,6 +4,7 @@ mod cli;
 mod command_line;
 mod console;
 mod gaps;
+mod inject;
 mod lifecycle;
 mod records;
 mod reload;
