@@ -16,6 +16,9 @@ use super::{
 pub const PORT_NAME: &str = "idemproxy";
 pub const POD: &str = "spec.template.spec";
 
+/// What the app's port is called once its name has moved. With no name it would get its old one
+/// back from `rollout undo`, and the next `kubectl apply` would fail on the duplicate.
+const APP_PORT_NAME: &str = "idemproxy-app";
 const CHANGES: [&str; 3] = ["metadata", "annotations", "idemproxy/changes"];
 const SCRAPE: [&str; 2] = ["prometheus.io/scrape", "prometheus.io/port"];
 const GRACE: &str = "terminationGracePeriodSeconds";
@@ -150,8 +153,9 @@ pub fn add(
         note("the scrape annotations stay the app's; scrape the port idemproxy-admin too".into());
     }
     template.set(&CHANGES, &*json!(changes).to_string());
+    let is_unmoved = |name: &str| !name.is_empty() && !name.starts_with(APP_PORT_NAME);
     if let Some((name, _)) =
-        ports(workload).find(|it| it.1 == settings.app_port && !it.0.is_empty())
+        ports(workload).find(|it| it.1 == settings.app_port && is_unmoved(it.0))
     {
         return Err(format!(
             "its port {name} is declared outside the app's container; move it there"
@@ -180,8 +184,12 @@ fn move_names(app: &mut Node, changes: &mut Changes) {
     changes.container = app.get("name").text().into();
     for port in app.items_mut("ports") {
         if is_port(port, changes.app_port) && !port.get("name").is("") {
+            let name = match changes.names.len() {
+                0 => APP_PORT_NAME.into(),
+                count => format!("{APP_PORT_NAME}{count}"),
+            };
             changes.names.push(port.get("name").text().into());
-            port.unset(&["name"]);
+            port.set(&["name"], &*name);
         }
     }
     let unnamed = changes.names.is_empty().then_some(PORT_NAME);
@@ -262,7 +270,10 @@ pub fn remove(workload: &mut Node) -> Result<Option<Changes>, String> {
 
 fn restore_app(app: &mut Node, changes: &Changes) {
     app.remove_items("ports", |it| is_port(it, changes.port));
-    let ports = app.items_mut("ports").iter_mut().filter(|it| is_port(it, changes.app_port));
+    let ports = app
+        .items_mut("ports")
+        .iter_mut()
+        .filter(|it| it.get("name").text().starts_with(APP_PORT_NAME));
     for (port, name) in ports.zip(&changes.names) {
         port.set(&["name"], &**name);
     }

@@ -97,7 +97,10 @@ fn the_ports_name_moves_to_the_proxy_and_the_service_follows_it() {
     let pod = &template(&output)["spec"];
     let expected = json!({
         "name": "app",
-        "ports": [{ "containerPort": 3000 }, { "name": "http", "containerPort": 8080 }],
+        "ports": [
+            { "name": "idemproxy-app", "containerPort": 3000 },
+            { "name": "http", "containerPort": 8080 },
+        ],
         "livenessProbe": { "httpGet": { "port": 3000 } },
         "lifecycle": { "preStop": { "sleep": { "seconds": 35 } } },
     });
