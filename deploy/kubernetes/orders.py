@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,6 +23,9 @@ class Orders(BaseHTTPRequestHandler):
 # A container's first process ignores SIGTERM unless it has a handler.
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 address = (os.environ.get("HOST", "127.0.0.1"), int(os.environ.get("PORT", "3000")))
+# An empty host means every address, of both families where there are two.
+if not address[0] and socket.has_dualstack_ipv6():
+    ThreadingHTTPServer.address_family = socket.AF_INET6
 server = ThreadingHTTPServer(address, Orders)
 print(f"listening on http://{address[0]}:{server.server_port}", flush=True)
 server.serve_forever()

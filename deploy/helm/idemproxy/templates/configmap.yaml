@@ -1,0 +1,15 @@
+{{- $file := required "give the configuration with --set-file config=proxy.toml" .Values.config | fromToml }}
+{{- if $file.Error }}
+  {{- fail (print "config: " $file.Error) }}
+{{- end }}
+{{- $store := dig "store" "url" "" $file | toString }}
+{{- if not (or (contains "://" $store) (contains "${" $store) (dig "store" "sentinel" "" $file)) }}
+  {{- fail "config: the replicas must share their records, so store.url must name Redis or PostgreSQL" }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "idemproxy.configMap" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "idemproxy.labels" . | nindent 4 }}
+data: {{- dict "proxy.toml" .Values.config | toYaml | nindent 2 }}

@@ -1,0 +1,10 @@
+# Helm 4 takes a post-renderer only as a plugin. See docs/deployment.md.
+apiVersion: v1
+type: postrenderer/v1
+name: idemproxy
+version: 0.1.0
+runtime: subprocess
+runtimeConfig:
+  platformCommand:
+    - command: idemproxy
+      args: [inject]
