@@ -5,6 +5,7 @@ mod compare;
 mod demo;
 mod explain;
 mod init;
+mod inject;
 mod openapi;
 mod records;
 mod remote;
@@ -94,6 +95,8 @@ enum Command {
     Compare(compare::Arguments),
     /// Starts a sample API and a proxy, and puts them through duplicates, a lost answer and a crash
     Demo(demo::Arguments),
+    /// Adds the sidecar to the Kubernetes manifests on standard input, and prints them
+    Inject(inject::Arguments),
     /// Prints the JSON Schema of the configuration file
     Schema,
     /// Prints a completion script
@@ -154,6 +157,7 @@ fn execute(arguments: Arguments, out: &mut impl Write) -> Result<ExitCode, Failu
         }
         Some(Command::Compare(arguments)) => return compare::run(&arguments, &sources, out),
         Some(Command::Demo(arguments)) => demo::run(&arguments, out)?,
+        Some(Command::Inject(arguments)) => inject::run(&arguments, &sources, out)?,
         Some(Command::Schema) => writeln!(out, "{:#}", config::schema())?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
