@@ -35,7 +35,7 @@ services:
     environment:
       HOST: 0.0.0.0
     volumes:
-      - ./kubernetes/orders.py:/app/orders.py:ro
+      - ./kubernetes/example/orders.py:/app/orders.py:ro
     user: "65532:65532"
     read_only: true
     cap_drop: [ALL]

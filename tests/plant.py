@@ -57,14 +57,14 @@ FAULTS = [
     Fault(
         "A claim that lands late is left behind",
         "guard/unclaimed.rs",
-        "claim.end_if_it_lands().await",
+        "claim.end_if_it_lands(write).await",
         "drop(claim)",
     ),
     Fault(
         "An operator frees a running write",
         "record/transition.rs",
-        "Event::Released if self.status() == RecordStatus::Running",
-        "Event::Released if false",
+        "_ if self.status() == RecordStatus::Running",
+        "_ if false",
     ),
     Fault(
         "An operator replaces a stored answer",

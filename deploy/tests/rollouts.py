@@ -85,7 +85,7 @@ def check_workload(cluster: Cluster, workload: str, manifests: str) -> None:
 
 
 def check_example(cluster: Cluster, _: Path) -> None:
-    check_workload(cluster, "deployments/orders", run("kubectl", "kustomize", "kubernetes"))
+    check_workload(cluster, "deployments/orders", run("kubectl", "kustomize", "kubernetes/example"))
     (redis,) = cluster.get("statefulsets", "apps")["items"]
     assert redis["metadata"]["generation"] == 1, "Redis was changed"
 
@@ -95,7 +95,7 @@ def check_awkward(cluster: Cluster, _: Path) -> None:
 
 
 def check_unnamed_port(cluster: Cluster, _: Path) -> None:
-    manifests = Path("kubernetes/orders.yaml").read_text()
+    manifests = Path("kubernetes/example/orders.yaml").read_text()
     manifests = manifests.replace("name: http, containerPort", "containerPort").replace(
         "port: http", "port: 3000"
     )
@@ -107,7 +107,7 @@ def check_unnamed_port(cluster: Cluster, _: Path) -> None:
 def check_post_renderer(cluster: Cluster, folder: Path) -> None:
     (folder / "templates").mkdir()
     (folder / "Chart.yaml").write_text("{apiVersion: v2, name: orders, version: 1.0.0}")
-    (folder / "templates/orders.yaml").write_text(Path("kubernetes/orders.yaml").read_text())
+    (folder / "templates/orders.yaml").write_text(Path("kubernetes/example/orders.yaml").read_text())
     run("helm", "plugin", "install", "helm/post-renderer")
     run("helm", "install", "orders", folder)
     roll(cluster, "deployments/orders", APP)

@@ -14,9 +14,9 @@ use crate::{
         digest::{CallerId, Digest, RecordId},
         one_or_many::OneOrMany,
     },
-    holds::{AdminError, Only},
+    holds::AdminError,
     ledger::history::{self, Author},
-    record::Answer,
+    record::{Answer, Only},
     request::Key,
 };
 

@@ -245,7 +245,11 @@ impl File {
     pub fn unexpanded(sources: &Sources) -> Result<String, ConfigError> {
         let text = sources.text()?;
         let line = |error: &ConfigError| text.lines().nth(error.line?.checked_sub(1)?);
-        match Document::parse(&text, sources.file.as_deref())?.read::<Self>() {
+        let check = |document: Document<'_>| {
+            let file: Self = document.read()?;
+            routes(&document, file.defaults, file.route)
+        };
+        match check(Document::parse(&text, sources.file.as_deref())?) {
             Err(error) if !line(&error).is_some_and(|line| line.contains("${")) => Err(error),
             _ => Ok(text),
         }

@@ -285,8 +285,10 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
     /// The answer as it is stored: without its body, if that is past the day's quota.
     async fn within_quota(&self, answer: &Answer) -> Result<StoredAnswer, StoreError> {
         let (ledger, policy) = (&*self.guard.ledger, self.write.policy());
-        let seal =
-            |it: &Answer| it.seal(policy.response.replay_cookies, &ledger.sealer, self.write.id);
+        let scheme = self.claim.record().meta().fingerprint.scheme;
+        let seal = |it: &Answer| {
+            it.seal(policy.response.replay_cookies, scheme, &ledger.sealer, self.write.id)
+        };
         let size = answer.body.as_ref().map_or(0, |body| body.len() as u64);
         if let Some(limit) = policy.quota.bytes_per_day.filter(|_| size > 0) {
             let meta = self.claim.record().meta();

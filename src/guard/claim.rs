@@ -170,7 +170,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
 
     /// A timed-out insert may still reach the store. Keeps deleting it, so that an unsent write
     /// does not become unknown.
-    pub async fn end_if_it_lands(mut self) {
+    pub async fn end_if_it_lands(mut self, write: &Write) {
         let Ok(_permit) = self.guard.watched_claims.try_acquire() else {
             return warn_throttled!(record = %self.id, "an unsent write may turn up as unknown");
         };
@@ -179,9 +179,9 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         let mut watched = Duration::ZERO;
         while watched < WATCH_PERIOD && Instant::now() < give_up {
             match self.end(&AttemptOutcome::NotSent).await {
-                Ok(Change::Written | Change::Freed | Change::Gone { is_key_settled: true, .. }) => {
-                    return;
-                }
+                Ok(Change::Written | Change::Freed) => return,
+                // The answer to a fleeting write is removed by the next one.
+                Ok(Change::Gone { is_key_settled: true, .. }) if !write.is_fleeting => return,
                 Ok(Change::Taken(_) | Change::Gone { .. }) => watched += pause,
                 Err(_) => watched = Duration::ZERO,
             }

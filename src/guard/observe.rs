@@ -68,11 +68,12 @@ async fn would_release(
     }
     let (mut rest, mut receiver) = (std::mem::take(response.body_mut()), spool.for_answer());
     let received = timeout(time_limit, receiver.receive(&mut rest, MAX_JSON, time_limit)).await;
+    let received = received.unwrap_or(Err(ReceiveError::Silent));
     let content = receiver.finish();
-    let whole = matches!(received, Ok(Ok(()))).then(|| content.clone());
+    let whole = received.is_ok().then(|| content.clone());
     *response.body_mut() = match received {
-        Ok(Ok(())) => content.into_body(),
-        Ok(Err(ReceiveError::Broken)) => body::chain(content.into_body(), body::cut_off()),
+        Ok(()) => content.into_body(),
+        Err(ReceiveError::Broken) => body::chain(content.into_body(), body::cut_off()),
         _ => body::chain(content.into_body(), rest),
     };
     let headers = response.headers().clone();

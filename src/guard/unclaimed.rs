@@ -59,7 +59,7 @@ impl<'g, S: Store, U: Upstream> Unclaimed<'g, S, U> {
             let ended = claim.end(&AttemptOutcome::NotSent).await;
             if !matches!(ended, Ok(Change::Written | Change::Freed)) {
                 drop(client);
-                claim.end_if_it_lands().await;
+                claim.end_if_it_lands(write).await;
             }
         }
     }

@@ -21,7 +21,7 @@ use crate::{
         quota::Quota,
         references,
     },
-    record::{Answer, Conflict, Event, Record, Reference, reference::HolderStatus},
+    record::{Answer, Conflict, Event, Only, Record, Reference, reference::HolderStatus},
     request::{Audience, Route, Routes},
     store::{Place, Query, Space, Store, StoreError},
     telemetry::Metrics,
@@ -35,15 +35,6 @@ pub struct Holds<S, U> {
     /// Of a lookup, unless its route has its own.
     timeout: Duration,
     metrics: Arc<Metrics>,
-}
-
-/// Which records a release may free.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum Only {
-    NotRunning,
-    Held,
-    /// Held, quiet and without a checkpoint.
-    Quiet,
 }
 
 /// Some records, and the cursor of the next.
@@ -145,18 +136,12 @@ impl<S: Store, U: Upstream> Holds<S, U> {
             if *first_claim.get_or_insert(claim) != claim {
                 return Ok(());
             }
-            match record.filter(|record| record.held_for().is_some()) {
-                None if only >= Only::Held => return Err(Conflict::NotHeld.into()),
-                Some(it)
-                    if only == Only::Quiet
-                        && (self.may_still_run(it) || it.checkpoint().is_some()) =>
-                {
-                    return Err(Conflict::NotQuiet.into());
-                }
-                _ => {}
-            }
             match &item {
-                Item::Record(record) => _ = record.apply(Event::Released)?,
+                Item::Record(record) => {
+                    let resend_after = self.route_of(record).policy.recovery.resend_after;
+                    record.apply(Event::Released { only, resend_after })?;
+                }
+                _ if only >= Only::Held => return Err(Conflict::NotHeld.into()),
                 Item::Reference(reference) if reference.created_id().is_none() => {
                     if references::holder(ledger, reference, &[]).await? == HolderStatus::Running {
                         return Err(Conflict::StillRunning.into());
@@ -189,7 +174,8 @@ impl<S: Store, U: Upstream> Holds<S, U> {
             let Item::Record(record) = found.value else {
                 return Err(Conflict::NotUnknown.into());
             };
-            let next = record.apply(Event::Resolved(answer.seal(true, &ledger.sealer, id)))?;
+            let stored = answer.seal(true, record.meta().fingerprint.scheme, &ledger.sealer, id);
+            let next = record.apply(Event::Resolved(stored))?;
             let (meta, link) = (record.meta(), record.reference());
             if let Some(link) = link.filter(|link| link.is_success(answer.status)) {
                 let json = searchable(&answer.headers, answer.body.as_ref());

@@ -36,7 +36,7 @@ pub async fn adopt(
         body: Some(json),
     };
     let kept = if fits { &answer } else { &answer.without_body() };
-    let mut stored = kept.seal(false, &ledger.sealer, id);
+    let mut stored = kept.seal(false, record.meta().fingerprint.scheme, &ledger.sealer, id);
     stored.recovered = true;
     let Ok(Some(done)) = record.apply(Event::Resolved(stored)) else { return Ok(None) };
     Ok(ledger.replace(id, found.revision, done).await?.map(|_| (answer, fits)))

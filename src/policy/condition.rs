@@ -36,7 +36,7 @@ pub enum Fit {
     ByText,
 }
 
-/// An answer with its body decoded, which is parsed once at most.
+/// An answer with its body decoded, whose syntax is found out once at most.
 pub struct Evidence<'a> {
     status: StatusCode,
     body: &'a [u8],

@@ -24,6 +24,7 @@ pub struct Known {
     pub password: FieldPath,
     pub password_type: FieldPath,
     pub signature: FieldPath,
+    pub encrypted_key: FieldPath,
 }
 
 const SECURITY: &str = "Envelope.Header.Security";
@@ -40,6 +41,7 @@ pub static KNOWN: LazyLock<Known> = LazyLock::new(|| {
         password: secured("UsernameToken.Password"),
         password_type: secured("UsernameToken.Password.@Type"),
         signature: secured("Signature.SignatureValue"),
+        encrypted_key: secured("EncryptedKey"),
     }
 });
 
@@ -53,10 +55,13 @@ impl Protocol {
             password,
             password_type,
             signature,
+            encrypted_key,
             ..
         } = &*KNOWN;
         match self {
-            Self::Soap => vec![action, security, a, b, c, password, password_type, signature],
+            Self::Soap => {
+                vec![action, security, a, b, c, password, password_type, signature, encrypted_key]
+            }
             Self::Jsonrpc => vec![method],
             Self::Graphql => vec![&KNOWN.query_hash],
         }

@@ -5,7 +5,7 @@ use std::{borrow::Cow, collections::HashMap};
 use serde_json::value::RawValue;
 
 use super::{FieldPath, xml_tree};
-use crate::base::number::Number;
+use crate::base::{number::Number, xml};
 
 #[derive(Debug)]
 pub enum Selected<'a> {
@@ -19,7 +19,7 @@ pub enum Selected<'a> {
 /// A body that the upstream wrote.
 pub enum Document<'a> {
     Json(&'a RawValue),
-    Xml(serde_json::Value),
+    Xml(Cow<'a, str>),
     Other,
 }
 
@@ -58,7 +58,7 @@ impl<'a> Document<'a> {
     pub fn parse(body: &'a [u8]) -> Self {
         match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
             Ok(json) => Self::Json(json),
-            Err(_) => xml_tree::parse(body).map_or(Self::Other, Self::Xml),
+            Err(_) => xml::decode(body, None).map_or(Self::Other, |(text, _)| Self::Xml(text)),
         }
     }
 
@@ -66,7 +66,7 @@ impl<'a> Document<'a> {
         let steps = path.into_iter().flat_map(|path| path.pattern().steps());
         let mut value = match self {
             Self::Json(root) => *root,
-            Self::Xml(root) => return xml_tree::follow(root, steps),
+            Self::Xml(text) => return xml_tree::follow(text, &steps.collect::<Vec<_>>()),
             Self::Other => return Followed::Unreadable,
         };
         for step in steps {
@@ -116,8 +116,7 @@ mod tests {
 
     #[test]
     fn xml_is_followed_by_local_names_attributes_and_numbers() {
-        let xml =
-            r#"<a:r xmlns:a="urn:a"><i n="1">x</i><i><k>2</k><k>3</k></i><none count="0"/></a:r>"#;
+        let xml = r#"<a:r xmlns:a="urn:a"><i n="1">x</i><i><k>2</k><k>3</k></i><none/><failed error="down"/></a:r>"#;
         let at = |path: &str| match select(xml.as_bytes(), Some(&path.parse().unwrap())) {
             Selected::Found(value) => value.get().to_owned(),
             other => format!("{other:?}"),
@@ -128,7 +127,7 @@ mod tests {
             paths.map(at),
             [r#""x""#, r#""1""#, r#"{"k":["2","3"]}"#, r#""3""#, "Absent", "Unclear", "Unclear"]
         );
-        assert_eq!(at("r.none.count"), "Unclear");
+        assert_eq!(["r.failed.error", "r.failed.item", "r.i.1.x"].map(at), ["Unclear"; 3]);
     }
 
     #[test]

@@ -18,10 +18,19 @@ struct Open {
     is_nil: bool,
 }
 
-pub fn parse(body: &[u8]) -> Option<Value> {
-    let mut open = vec![Open::default()];
-    xml::walk(&xml::decode(body, None)?.0, |item| {
+/// Builds only the elements that lie along `names`, and all that is below the last.
+fn parse(text: &str, names: &[&str]) -> Option<Value> {
+    let (mut open, mut skipped) = (vec![Open::default()], 0);
+    xml::walk(text, |item| {
         match item {
+            Item::Open(_) if skipped > 0 => skipped += 1,
+            Item::Close(_) if skipped > 0 => skipped -= 1,
+            _ if skipped > 0 => {}
+            Item::Open(it) if names.get(open.len() - 1).is_some_and(|&name| name != it.name) => {
+                // Its parent must not look empty.
+                open.last_mut().map(|parent| parent.members.insert(String::new(), Value::Null));
+                skipped = 1;
+            }
             Item::Open(element) => {
                 let attributes = element.attributes.iter().filter(|it| !it.is_of_schema());
                 let members =
@@ -64,22 +73,19 @@ impl Open {
     }
 }
 
-pub fn follow<'s>(mut value: &Value, steps: impl Iterator<Item = &'s str>) -> Followed<'static> {
-    let has_only_attributes =
-        |members: &Map<_, _>| members.keys().all(|name: &String| name.starts_with('@'));
-    for step in steps {
+pub fn follow(text: &str, steps: &[&str]) -> Followed<'static> {
+    let is_name = |step: &&str| !step.starts_with(['@', '#']) && step.parse::<usize>().is_err();
+    let names: Vec<_> = steps.iter().copied().filter(is_name).collect();
+    let Some(root) = parse(text, &names) else { return Followed::Unreadable };
+    let mut value = &root;
+    for &step in steps {
         let child = match (value, step.parse::<usize>()) {
             (Value::Array(repeats), Ok(index)) => repeats.get(index),
             // Nothing in XML says whether one element could have been several.
             (_, Ok(index)) => (index == 0).then_some(value),
-            (Value::Object(members), _)
-                if step.starts_with('@') || !has_only_attributes(members) =>
-            {
-                members.get(step)
-            }
-            // A path that lacks its `@` must not read as "nothing there", which allows a resend.
-            (Value::Object(members), _) if members.contains_key(&format!("@{step}")) => None,
-            (Value::Object(_) | Value::Null, _) => return Followed::Empty,
+            // An element with attributes is not empty: they may report an error.
+            (Value::Object(members), _) => members.get(step),
+            (Value::Null, _) => return Followed::Empty,
             (Value::String(text), _) if text.is_empty() && !step.starts_with('@') => {
                 return Followed::Empty;
             }

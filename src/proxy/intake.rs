@@ -150,7 +150,9 @@ impl Intake {
         let caller = proxy.callers.identify(policy, &self.head.headers).await;
         let signed_in = self.head.extensions.get::<Arc<PrivateConnection>>().map(|it| it.id);
         let caller = caller.map_err(unidentified)?.on_connection(signed_in);
-        if caller.is_unstable {
+        if caller.is_unstable
+            || (policy.protocol == Some(Protocol::Soap) && body.has_one_time_token())
+        {
             report(Gap::SignedCaller, &call.id);
         }
         let (realm, key) = (&proxy.options.realm, key.as_ref());

@@ -10,7 +10,10 @@ use super::{
     Payload, Sealer, Unreadable,
     encoding::{self, put_pairs},
 };
-use crate::base::{digest::RecordId, headers};
+use crate::{
+    base::{digest::RecordId, headers},
+    request::Scheme,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
@@ -41,7 +44,13 @@ impl Answer {
     }
 
     /// What a replay needs of this answer. Without its body, that is the status and `Location`.
-    pub fn seal(&self, keep_cookies: bool, sealer: &Sealer, id: RecordId) -> StoredAnswer {
+    pub fn seal(
+        &self,
+        keep_cookies: bool,
+        scheme: Scheme,
+        sealer: &Sealer,
+        id: RecordId,
+    ) -> StoredAnswer {
         let is_kept = |name: &HeaderName| match *name {
             LOCATION => true,
             DATE | CONTENT_LENGTH | TRAILER => false,
@@ -53,7 +62,8 @@ impl Answer {
             put_pairs(out, self.headers.iter().filter(|(name, _)| is_kept(name)));
             out.put_slice(body);
         };
-        let payload = if self.headers.contains_key(CONTENT_ENCODING) {
+        // The first release must be able to open its own records, and knows no compression.
+        let payload = if scheme == Scheme::FIRST || self.headers.contains_key(CONTENT_ENCODING) {
             sealer.seal(id, body.len() + 256, write)
         } else {
             let mut plain = Vec::with_capacity(body.len() + 256);
@@ -73,7 +83,10 @@ impl StoredAnswer {
     /// Nothing is left to encrypt.
     pub(super) fn erased(&self, id: RecordId) -> Self {
         let answer = Answer { status: self.status, headers: HeaderMap::new(), body: None };
-        Self { recovered: self.recovered, ..answer.seal(false, &Sealer::new(&[]), id) }
+        Self {
+            recovered: self.recovered,
+            ..answer.seal(false, Scheme::FIRST, &Sealer::new(&[]), id)
+        }
     }
 
     pub fn room_to_open(&self) -> u64 {

@@ -43,7 +43,7 @@ pub use self::{
     outcome::{AttemptOutcome, outcome_of_answer, outcome_of_status},
     reference::Reference,
     seal::{Payload, Sealer, SealingKey},
-    transition::{Conflict, Event},
+    transition::{Conflict, Event, Only},
 };
 use crate::{
     base::digest::{CallId, CallerId, Digest, ShortDigest, Token},

@@ -109,7 +109,8 @@ fn format_1_is_pinned() {
     let rest = format!("0f {lookup} {id} 000002 6964 0000000003e8 00 70616964");
     assert_pinned(full, 1, &format!("71 {META} {token} {rest}"));
 
-    let stored = StoredAnswer { recovered: true, ..answer().seal(false, &sealer(b""), ID) };
+    let stored =
+        StoredAnswer { recovered: true, ..answer().seal(false, Scheme::CURRENT, &sealer(b""), ID) };
     let done = end(&running(), AttemptOutcome::Answered(stored)).unwrap();
     let payload = "00 000004 6c696e6b 000001 61 000004 6c696e6b 000001 62 000000 6f6b";
     assert_pinned(done, 1, &format!("64 {META} 00c9 01 {payload}"));
@@ -152,7 +153,7 @@ fn the_fields_that_tell_callers_apart_are_pinned() {
 #[test]
 fn an_answer_lasts_for_the_ttl_however_long_a_hold_does() {
     let record = running_with(|attempt| attempt.done_ttl = Some(SECOND));
-    let stored = answer().seal(false, &sealer(b""), ID);
+    let stored = answer().seal(false, Scheme::CURRENT, &sealer(b""), ID);
     assert_eq!(
         end(&record, AttemptOutcome::Unknown(Cause::Timeout)).unwrap().ttl_remaining,
         Some(TTL)
@@ -171,7 +172,7 @@ fn the_details_of_a_hold_are_pinned_and_end_with_it() {
         "43 01 72  44 01 6e  45 01 02  46 01 6b  47 10 0000000000000001 0000000003e8 02 01";
     assert_pinned(record.clone(), 2, &format!("72 {fields} 00 {META} {} 00", "06".repeat(16)));
 
-    let stored = answer().seal(false, &sealer(b""), ID);
+    let stored = answer().seal(false, Scheme::CURRENT, &sealer(b""), ID);
     assert_eq!(end(&record, AttemptOutcome::Answered(stored)).unwrap().encode([0; 8])[0], 1);
 }
 
@@ -182,7 +183,7 @@ fn an_answer_is_compressed_before_it_is_sealed_unless_that_saves_little() {
     {
         let answer = Answer { body: Some(body.into()), ..answer() };
         for keys in [b"" as &[u8], b"A"] {
-            let stored = answer.seal(false, &sealer(keys), ID);
+            let stored = answer.seal(false, Scheme::CURRENT, &sealer(keys), ID);
             assert!(stored.payload.0.len() < most, "{}", stored.payload.0.len());
             assert_eq!(stored.open(&sealer(keys), ID).as_ref(), Ok(&answer));
         }
@@ -209,7 +210,7 @@ fn fields_of_a_later_release_are_kept_for_as_long_as_their_tags_say() {
     };
     let unknown = end(&record, AttemptOutcome::Unknown(Cause::Timeout)).unwrap();
     assert!(has(&unknown, &lasting) && has(&unknown, while_open));
-    let stored = answer().seal(false, &sealer(b""), ID);
+    let stored = answer().seal(false, Scheme::CURRENT, &sealer(b""), ID);
     let done = end(&unknown, AttemptOutcome::Answered(stored)).unwrap();
     assert!(has(&done, &lasting) && !has(&done, while_open));
 }
@@ -237,13 +238,23 @@ fn a_later_format_kind_flag_or_required_field_is_unreadable() {
 #[test]
 fn a_sealed_answer_opens_only_with_its_key_at_its_address() {
     let open = |stored: &StoredAnswer, keys, id| stored.open(&sealer(keys), id);
-    let (plain, sealed) =
-        [b"" as &[u8], b"AB"].map(|keys| answer().seal(false, &sealer(keys), ID)).into();
+    let (plain, sealed) = [b"" as &[u8], b"AB"]
+        .map(|keys| answer().seal(false, Scheme::CURRENT, &sealer(keys), ID))
+        .into();
     assert_eq!(open(&plain, b"A", ID), Ok(answer()));
     assert_eq!(open(&sealed, b"CA", ID), Ok(answer()));
     assert_eq!(open(&sealed, b"B", ID), Err(Unreadable));
     assert_eq!(open(&sealed, b"", ID), Err(Unreadable));
     assert_eq!(open(&sealed, b"A", RecordId([8; 16])), Err(Unreadable));
+}
+
+#[test]
+fn an_answer_is_compressed_unless_its_record_is_the_first_releases() {
+    let long = Answer { body: Some("a".repeat(1000).into()), ..answer() };
+    for (scheme, kind) in [(Scheme::CURRENT, 2), (Scheme::FIRST, 0)] {
+        let stored = long.seal(false, scheme, &sealer(b""), ID);
+        assert_eq!((stored.payload.0[0], stored.open(&sealer(b""), ID)), (kind, Ok(long.clone())));
+    }
 }
 
 #[test]
@@ -276,14 +287,15 @@ fn only_a_first_attempt_without_a_checkpoint_frees_its_key() {
 
 #[test]
 fn only_its_owner_changes_a_running_record() {
-    let (token, stored) = (Token([0; 16]), answer().seal(false, &sealer(b""), ID));
+    let (token, stored) = (Token([0; 16]), answer().seal(false, Scheme::CURRENT, &sealer(b""), ID));
     for (event, conflict) in [
         (Event::Renewed { token, lease: SECOND }, Conflict::AttemptIsOver),
         (Event::Ended { token, outcome: &AttemptOutcome::NotSent }, Conflict::AttemptIsOver),
         (Event::Checkpointed { token, checkpoint: &stored.payload }, Conflict::AttemptIsOver),
         (Event::LeaseLapsed, Conflict::NotUnknown),
         (Event::Resolved(stored.clone()), Conflict::NotUnknown),
-        (Event::Released, Conflict::StillRunning),
+        (Event::Released { only: Only::NotRunning, resend_after: SECOND }, Conflict::StillRunning),
+        (Event::Released { only: Only::Held, resend_after: SECOND }, Conflict::NotHeld),
     ] {
         assert_eq!(running().apply(event), Err(conflict));
     }

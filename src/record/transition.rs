@@ -46,7 +46,10 @@ pub enum Event<'a> {
     /// A write that is a duplicate only while the first is running has come after it.
     Superseded(&'a Write),
     /// An operator frees the key.
-    Released,
+    Released {
+        only: Only,
+        resend_after: Duration,
+    },
     /// A replica takes its turn at the background lookup, at this time since the epoch.
     LookupBegan(Duration),
     LookupEnded(Finding),
@@ -54,6 +57,15 @@ pub enum Event<'a> {
     Freed(Free),
     /// An operator drops what the record at this address holds of its caller's data.
     Erased(RecordId),
+}
+
+/// Which records a release may free.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Only {
+    NotRunning,
+    Held,
+    /// Held, quiet and without a checkpoint.
+    Quiet,
 }
 
 /// Why an event does not apply to a record.
@@ -204,10 +216,16 @@ impl Record {
                 return Ok(None);
             }
             Event::Superseded(_) => return Err(Conflict::StillRunning),
-            Event::Released if self.status() == RecordStatus::Running => {
-                return Err(Conflict::StillRunning);
+            Event::Released { only, resend_after } => {
+                let is_quiet = self.quiet_in(resend_after) == Some(Duration::ZERO)
+                    && self.checkpoint().is_none();
+                return match only {
+                    Only::Held | Only::Quiet if self.held_for().is_none() => Err(Conflict::NotHeld),
+                    Only::Quiet if !is_quiet => Err(Conflict::NotQuiet),
+                    _ if self.status() == RecordStatus::Running => Err(Conflict::StillRunning),
+                    _ => Ok(None),
+                };
             }
-            Event::Released => return Ok(None),
         };
         Ok(Some(next))
     }

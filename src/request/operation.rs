@@ -134,3 +134,11 @@ impl Caller {
         self
     }
 }
+
+impl ParsedBody {
+    /// Whether its WS-Security header has a token that many clients make anew for each try.
+    pub fn has_one_time_token(&self) -> bool {
+        let [.., assertion] = &KNOWN.tokens;
+        [assertion, &KNOWN.encrypted_key].into_iter().any(|path| self.field(path).is_some())
+    }
+}

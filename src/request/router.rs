@@ -7,7 +7,7 @@ use http::{HeaderMap, Method, Uri};
 use super::{gaps::UnseenFields, rules::Rules, values::overrides};
 use crate::{
     base::{method, text::fold_if},
-    policy::{Frame, Mode, Pattern, Policy, Protocol, Segment, ValueName, path},
+    policy::{Frame, Mode, Pattern, Policy, Protocol, Segment, ValueName, When, path},
     telemetry::RouteCounters,
 };
 
@@ -142,14 +142,27 @@ impl Routes {
 
     /// The route here that takes the requests of a route from another set.
     pub fn covering(&self, route: &Route) -> &Arc<Route> {
+        let mut is_alike =
+            |it: &Arc<Route>| it.policy.when.0.is_empty() || it.policy.when == route.policy.when;
+        self.along(route, &mut is_alike).unwrap_or(&self.default)
+    }
+
+    /// The `when` of each route that is tried before this one, in their order.
+    pub fn tried_before(&self, route: &Arc<Route>) -> Vec<When> {
+        let mut earlier = Vec::new();
+        self.along(route, &mut |it| {
+            let is_reached = Arc::ptr_eq(it, route);
+            earlier.extend((!is_reached).then(|| it.policy.when.clone()));
+            is_reached
+        });
+        earlier
+    }
+
+    /// The first route that is accepted, of those that could take another route's requests.
+    fn along(&self, route: &Route, accept: &mut Accept<'_>) -> Option<&Arc<Route>> {
         // No literal has braces, so a pattern's own text is a path that only parameters match.
-        let by_path = |pattern: &Pattern| {
-            let mut is_alike = |it: &Arc<Route>| {
-                it.policy.when.0.is_empty() || it.policy.when == route.policy.when
-            };
-            self.listed(&pattern.method, pattern.to_string().split_once(' ')?.1, &mut is_alike)
-        };
-        route.pattern.as_ref().and_then(by_path).unwrap_or(&self.default)
+        let pattern = route.pattern.as_ref()?;
+        self.listed(&pattern.method, pattern.to_string().split_once(' ')?.1, accept)
     }
 
     pub fn labelled(&self, label: &[u8]) -> Option<&Arc<Route>> {

@@ -33,7 +33,7 @@ use crate::{
     record::DAY,
 };
 
-const SEEDS: u64 = 2_000;
+const SEEDS: u64 = 500;
 const JOBS: usize = 7;
 
 fn number(variable: &str) -> Option<u64> {

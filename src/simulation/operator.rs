@@ -10,7 +10,11 @@ use super::{
     clients::{Job, Kind},
     world::{Replica, World},
 };
-use crate::{holds::Only, ledger::history::Author, record::Answer, store::Space};
+use crate::{
+    ledger::history::Author,
+    record::{Answer, Only},
+    store::Space,
+};
 
 /// The status of an operator's answers, which no backend gives.
 pub const RESOLVED: StatusCode = StatusCode::OK;

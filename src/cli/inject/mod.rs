@@ -36,7 +36,7 @@ pub struct Arguments {
     /// Takes the sidecar out again
     #[arg(long)]
     remove: bool,
-    /// Only names the app's port, which must be rolled out first if it has no name
+    /// Only names the app's port, so that running pods keep serving when the sidecar follows
     #[arg(long, conflicts_with = "remove")]
     name_ports: bool,
 }
@@ -177,7 +177,9 @@ impl<'a> Manifests<'a> {
             }
             let selected = workloads.iter().map(|it| &it.node);
             let selected = Vec::from_iter(selected.filter(|it| network::fronts(service, it)));
-            network::point(service, port, &selected).map_err(|cause| about(service, cause))?;
+            let warning =
+                network::point(service, port, &selected).map_err(|cause| about(service, cause))?;
+            self.notes.extend(warning.map(|it| about(service, it)));
         }
         if !chosen.is_empty() {
             self.notes.extend(advice(sidecar, chosen.len()));

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{
     node::Node,
     title,
-    workload::{self, is_tcp},
+    workload::{self, PORT_NAME, is_tcp},
 };
 
 /// For each changed `port`, the `targetPort` that it had.
@@ -47,6 +47,7 @@ pub fn numbers(service: &Node) -> impl Iterator<Item = u64> {
 pub fn reaches(service: &Node, workload: &Node, number: u64) -> bool {
     let is_target = |target: &Node| {
         target.number() == Some(number)
+            || target.is(PORT_NAME)
             || workload::ports(workload).any(|port| port == (target.text(), number))
     };
     let mut ports = service.at("spec.ports").items().iter();
@@ -54,17 +55,35 @@ pub fn reaches(service: &Node, workload: &Node, number: u64) -> bool {
 }
 
 /// Makes the Service use the name of a port in place of its number. `workloads` are all that it
-/// selects, as they are without the sidecar: the name must already work for each of their pods.
-pub fn point(service: &mut Node, number: u64, workloads: &[&Node]) -> Result<(), String> {
+/// selects, as they are without the sidecar: the name should already work for each of their pods.
+/// Returns a warning if it does not.
+pub fn point(
+    service: &mut Node,
+    number: u64,
+    workloads: &[&Node],
+) -> Result<Option<String>, String> {
     let has = |workload, name| workload::ports(workload).any(|port| port == (name, number));
     let mut names = workloads.iter().flat_map(|it| workload::ports(it)).map(|(name, _)| name);
     let name = names.find(|name| !name.is_empty() && workloads.iter().all(|it| has(it, name)));
-    let mut changes = recorded(service)?;
+    let can_be_named = |it: &&Node| {
+        !workload::is_live(it)
+            && !workload::is_opted_out(it)
+            && workload::ports(it).all(|(name, port)| port != number || name.is_empty())
+    };
+    let new_name = workloads.iter().all(can_be_named).then_some(PORT_NAME);
+    let (mut changes, mut warning) = (recorded(service)?, None);
     for port in service.items_mut("spec.ports") {
         if !is_tcp(port) || target(port).number() != Some(number) {
             continue;
         }
-        let name = name.ok_or_else(|| {
+        warning = name.is_none().then(|| {
+            format!(
+                "WARNING: port {number} had no name, so pods without the sidecar drop out of this \
+                 Service, both now and after `rollout undo`. If the app is running, first roll out \
+                 the output of `inject --name-ports`"
+            )
+        });
+        let name = name.or(new_name).ok_or_else(|| {
             let titles = Vec::from_iter(workloads.iter().map(|it| title(it))).join(" and ");
             format!(
                 "port {number} needs one name in {titles}, or pods without the sidecar would drop \
@@ -79,7 +98,7 @@ pub fn point(service: &mut Node, number: u64, workloads: &[&Node]) -> Result<(),
     if !changes.is_empty() {
         service.set(&CHANGES, &*json!(changes).to_string());
     }
-    Ok(())
+    Ok(warning)
 }
 
 /// The app's own port is open in pods of both kinds, so going back to it needs no order.

@@ -48,6 +48,7 @@ pub struct Settings {
     pub digest: Sha256,
     /// Set if a flag overrides the file.
     pub upstream: Option<Origin>,
+    pub observe: bool,
     pub app_port: u64,
     pub listen_port: u64,
     pub admin_port: u64,
@@ -93,7 +94,11 @@ impl Settings {
         Ok(Self {
             variables: variables(&file),
             files: files(&file),
-            digest: Sha256::new_with_prefix(needing_restart(file.clone()).to_string()),
+            // A running pod has only the variables that it was started with.
+            digest: Sha256::new_with_prefix(
+                serde_json::json!([needing_restart(file.clone()), variables(&file)]).to_string(),
+            ),
+            observe: sources.observe,
             upstream: sources.upstream.clone(),
             app_port: loopback_port(&upstream).ok_or(
                 "upstream.url: a sidecar finds its app on loopback, like http://127.0.0.1:3000",

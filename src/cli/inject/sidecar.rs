@@ -107,6 +107,7 @@ impl Sidecar<'_> {
             ("IDEMPROXY_LISTEN", Some(format!("[::]:{port}"))),
             ("IDEMPROXY_ADMIN", Some(format!("[::]:{admin}"))),
             ("IDEMPROXY_UPSTREAM", settings.upstream.as_ref().map(ToString::to_string)),
+            ("IDEMPROXY_OBSERVE", settings.observe.then(|| "true".into())),
             ("IDEMPROXY_STORE", settings.is_embedded.then(|| format!("{STORE_FOLDER}/records.db"))),
             (WORKLOAD_VARIABLE, Some(workload.at("metadata.name").text().into())),
         ];

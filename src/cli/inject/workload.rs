@@ -29,6 +29,8 @@ const HANDLERS: [&str; 5] =
 const LOAD_BALANCERS: u64 = 5;
 const APP_EXIT: u64 = 10;
 const PROXY_EXIT: u64 = 5;
+/// What Kubernetes gives a pod that asks for nothing.
+const DEFAULT_GRACE: u64 = 30;
 
 /// What `remove` must know. It is kept in the pod template, which `rollout undo` restores whole.
 #[derive(Default, Deserialize, Serialize)]
@@ -57,6 +59,11 @@ pub fn is_workload(object: &Node) -> bool {
 pub fn is_opted_out(workload: &Node) -> bool {
     let annotations = ["metadata.annotations", "spec.template.metadata.annotations"];
     annotations.iter().any(|path| workload.at(path).get("idemproxy/inject").is("false"))
+}
+
+/// Whether it was read back from a cluster, and so has pods running.
+pub fn is_live(workload: &Node) -> bool {
+    !workload.at("metadata.uid").is_null()
 }
 
 pub fn is_tcp(port: &Node) -> bool {
@@ -135,9 +142,17 @@ pub fn add(
         ..Changes::default()
     };
 
+    let is_declared = ports(workload).any(|(_, port)| port == settings.app_port);
     let template = workload.at_mut("spec.template").ok_or("it has no pod template")?;
     let pod = template.at_mut("spec").ok_or("it has no pod template")?;
+    let is_guess = pod.get("containers").items().len() > 1;
     move_names(app(pod, settings.app_port)?, &mut changes);
+    if is_guess && !is_declared {
+        note(format!(
+            "no container declares port {}, so {} is taken for the app; if it is not, declare the port",
+            settings.app_port, changes.container
+        ));
+    }
     order_stop(pod, settings.drain_seconds, &mut changes, &mut note)?;
     // Last, so that it starts after a mesh's sidecar, which it may need to reach its store.
     pod.push("initContainers", container);
@@ -228,7 +243,8 @@ fn order_stop(
     }
     changes.old_grace = pod.get(GRACE).number();
     // The sleep counts against the grace period, and the app keeps all the time that it had.
-    let kept = changes.old_grace.unwrap_or(0).saturating_add(changes.sleep.unwrap_or(0));
+    let kept =
+        changes.old_grace.unwrap_or(DEFAULT_GRACE).saturating_add(changes.sleep.unwrap_or(0));
     changes.grace = kept.max(wait + APP_EXIT + drain + PROXY_EXIT);
     pod.set(&[GRACE], changes.grace);
     Ok(())

@@ -66,7 +66,16 @@ fn the_history_needs_the_token_and_is_closed_to_other_sites() {
     for (name, value) in
         [("Host", "other.test"), ("Origin", "http://other.test"), ("Sec-Fetch-Site", "cross-site")]
     {
-        assert_eq!(proxy.admin("GET /history").header(name, value).send().status, 401, "{name}");
+        assert_eq!(
+            proxy
+                .admin("GET /history")
+                .header("User-Agent", "Mozilla/5.0")
+                .header(name, value)
+                .send()
+                .status,
+            401,
+            "{name}"
+        );
     }
     let proxy = start(&scene, "admin.token = 'a-long-enough-admin-token'");
     let status = |token| proxy.admin("GET /history").bearer(token).send().status;

@@ -112,11 +112,19 @@ fn the_ports_name_moves_to_the_proxy_and_the_service_follows_it() {
 }
 
 #[test]
-fn a_port_without_a_name_must_be_named_first() {
+fn a_port_without_a_name_gets_a_warning_unless_it_is_named_first() {
     let named = "ports: [{name: http, containerPort: 3000}]";
     for ports in ["ports: [{containerPort: 3000}]", "image: app"] {
         let input = app().replace(named, ports);
-        assert!(try_inject(CONFIG, &[], &input).unwrap_err().contains("--name-ports"));
+        let (at_once, notes) = try_inject(CONFIG, &[], &input).unwrap();
+        assert_eq!(object(&at_once, "Service")["spec"]["ports"][0]["targetPort"], "idemproxy");
+        assert!(notes.contains("--name-ports"), "{notes}");
+        assert_eq!(notes.contains("logs is taken for the app"), ports == "image: app");
+        assert_eq!(inject(&at_once), at_once);
+        assert_eq!(objects(&remove(&at_once)), objects(&input));
+        let live = input.replace("{name: orders}", "{name: orders, uid: a}");
+        assert!(try_inject(CONFIG, &[], &live).unwrap_err().contains("--name-ports"));
+
         let (first, _) = try_inject(CONFIG, &["--name-ports"], &input).unwrap();
         assert!(first.starts_with(SERVICE) && !first.contains("initContainers"), "{first}");
         assert_eq!(
@@ -293,4 +301,22 @@ fn the_sidecar_serves_both_families_and_its_hook_drains_it() {
     }
     let drain = in_container().arg("drain").output().unwrap();
     assert_eq!(drain.stdout, b"drained\n", "{drain:?}");
+}
+
+#[test]
+fn no_pod_gets_a_file_that_it_cannot_start_on() {
+    let with = |route: &str| try_inject(&format!("{CONFIG}[defaults]\n{route}"), &[], &app());
+    let name = |route| object(&with(route).unwrap().0, "ConfigMap")["metadata"]["name"].clone();
+    assert!(with("recovery.on_unknown = 'resend_if_absent'").unwrap_err().contains("lookup"));
+    assert_eq!(name("recovery.lookup = { get = '/a/{key}' }"), name(""));
+    assert_ne!(name("recovery.lookup = { get = '/a/{key}', headers.A = '${NEW}' }"), name(""));
+}
+
+#[test]
+fn observe_reaches_the_pod_and_a_short_drain_keeps_the_default_grace() {
+    let config = format!("server.drain_timeout = '2s'{CONFIG}");
+    let pod = &template(&try_inject(&config, &["--observe"], &app()).unwrap().0)["spec"];
+    let observe = json!({"name": "IDEMPROXY_OBSERVE", "value": "true"});
+    assert!(pod["initContainers"][0]["env"].as_array().unwrap().contains(&observe));
+    assert_eq!(pod["terminationGracePeriodSeconds"], 37);
 }

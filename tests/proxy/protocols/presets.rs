@@ -92,6 +92,11 @@ fn a_security_token_names_the_caller_and_only_a_password_proves_it() {
     digest(1).header("Idempotency-Key", "k").send().assert_fresh(201);
     let second = digest(2).header("Idempotency-Key", "k").send();
     assert!(second.is_replay() && second.is_omitted(), "{second:?}");
+
+    assert_gaps(&proxy, "signed_caller", 0);
+    let asserted = envelope("<Security><Assertion ID='1'/></Security>", "<Ship/>");
+    proxy.post("saml").body("text/xml", asserted).send().assert_fresh(201);
+    assert_gaps(&proxy, "signed_caller", 1);
 }
 
 #[test]

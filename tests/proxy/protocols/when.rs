@@ -60,3 +60,16 @@ fn a_when_on_the_body_limits_every_body_and_counts_what_it_cannot_read() {
     assert_gaps(&proxy, "unread_operation", 2);
     assert_gaps(&proxy, "unparsed_body", 2);
 }
+
+#[test]
+fn a_new_order_of_routes_is_not_taken_up_unasked() {
+    let scene = &Scene::embedded();
+    let route =
+        |name| format!("[[route]]\nmatch = 'POST /orders'\nwhen = {{ 'header.{name}' = '1' }}\n");
+    let proxy = scene.patient(&(route("A") + &route("B")));
+    let both = proxy.post("k").header("A", "1").header("B", "1");
+    let first = both.send().assert_fresh(201);
+    std::fs::write(&proxy.file, patiently(&(route("B") + &route("A")))).unwrap();
+    proxy.logs("waits for SIGHUP");
+    both.send().assert_replays(&first);
+}

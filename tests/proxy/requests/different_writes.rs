@@ -88,7 +88,11 @@ fn keyless_writes_that_share_an_address_are_refused_until_edition_2() {
         }
         let mut check = idemproxy();
         check.args(["check", "--upstream", &scene.upstream.url(), "--config"]).arg(&proxy.file);
-        let is_advised = contains(&check.output().unwrap().stdout, "Recommended: compare.edition");
+        let output = check.output().unwrap();
+        let is_advised = contains(
+            &[output.stdout, output.stderr].concat(),
+            "compare.edition = 2 is recommended",
+        );
         assert_eq!(is_advised, edition == 1);
     }
 }

@@ -131,7 +131,7 @@ fn a_full_redis_replays_on_a_new_connection_too() {
 fn a_very_large_answer_is_stored_over_a_connection_of_its_own() {
     let scene = Scene::redis();
     let proxy = scene.proxy(&format!("{PATIENT}defaults.response.max_size = '4MiB'"));
-    scene.upstream.on(|_| Reply::bytes(201, vec![b'x'; 2 << 20]));
+    scene.upstream.on(|_| Reply::bytes(201, noise(2 << 20)));
     let first = proxy.post("k").send().assert_fresh(201);
     proxy.post("k").send().assert_replays(&first);
     let clients = redis(&scene).run::<String>(&["CLIENT", "LIST"]);

@@ -43,3 +43,9 @@ pub fn await_metric(proxy: &Proxy, name: &str, value: u32) {
 pub fn setting(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
+
+/// Bytes that take their full size in a store, since they do not compress.
+pub fn noise(size: usize) -> Vec<u8> {
+    let next = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
+    std::iter::successors(Some(1), next).map(|state| (state >> 56) as u8).take(size).collect()
+}

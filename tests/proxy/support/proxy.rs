@@ -37,7 +37,8 @@ impl Proxy {
     /// which the file may also read as `${LISTEN}`, `${ADMIN_LISTEN}`, `${UPSTREAM_URL}` and
     /// `${STORE_URL}`. A file that names an `upstream.url` keeps it.
     pub fn new(scene: &Scene, config: &str) -> Self {
-        Self::of(CURRENT, scene, config, [free_port(), free_port()])
+        let program = std::env::var("TESTED_BINARY");
+        Self::of(program.as_deref().unwrap_or(CURRENT), scene, config, [free_port(), free_port()])
     }
 
     /// The same for another binary, or on given ports.

@@ -20,10 +20,11 @@ A setting that is missing from the list only costs a rollout.
 */}}
 {{- define "idemproxy.configMap" -}}
 {{- $file := fromToml .Values.config -}}
+{{- $variables := regexFindAll "\\$\\{\\w+\\}" .Values.config -1 | uniq | sortAlpha -}}
 {{- $policies := list -}}
 {{- range prepend ($file.route | default list) ($file.defaults | default dict) -}}
   {{- $policy := omit . "mode" "ttl" "hold_ttl" "timeout" "wait" "note" "max_body" "error_format" "on_store_error" "response" "quota" "recovery" "errors" -}}
   {{- $policies = append $policies (set $policy "key" (omit (.key | default dict) "required")) -}}
 {{- end -}}
-{{ include "idemproxy.name" . }}-{{ list (omit $file "route" "defaults") $policies | toJson | sha256sum | trunc 8 }}
+{{ include "idemproxy.name" . }}-{{ list (omit $file "route" "defaults") $policies $variables | toJson | sha256sum | trunc 8 }}
 {{- end }}

@@ -6,6 +6,9 @@
 {{- if not (or (contains "://" $store) (contains "${" $store) (dig "store" "sentinel" "" $file)) }}
   {{- fail "config: the replicas must share their records, so store.url must name Redis or PostgreSQL" }}
 {{- end }}
+{{- if not (dig "admin" "token" "" $file) }}
+  {{- fail "config: without a token nobody could settle a held write; set admin.token = \"${ADMIN_TOKEN}\"" }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
