@@ -12,7 +12,7 @@ use super::{Failure, PathBuf, openapi::Api, printable};
 use crate::{
     base::{BoxError, method},
     config::Config,
-    policy::{DedupeBy, FieldPath, Mode, OnUnknown, Policy},
+    policy::{DedupeBy, FieldPath, FieldPattern, Mode, OnUnknown, Policy},
     request::Routes,
 };
 
@@ -53,7 +53,8 @@ fn summarise(config: &Config, out: &mut impl Write) -> io::Result<()> {
         "{} forwards to {}. The store is {}.\n",
         settings.server.listen, settings.origin, config.location
     )?;
-    let width = config.routes.iter().map(|route| route.label.len()).max().unwrap_or(0).min(60);
+    let width =
+        config.routes.iter().map(|route| route.label.chars().count()).max().unwrap_or(0).min(60);
     writeln!(out, "{:width$}  MODE     GUARDED", "ROUTE")?;
     for (route, table) in config.routes.iter().zip(&config.tables) {
         let Policy { mode, key, dedupe_by, unique, recovery, .. } = &route.policy;
@@ -80,7 +81,7 @@ fn summarise(config: &Config, out: &mut impl Write) -> io::Result<()> {
         let facts: Vec<_> = facts.into_iter().flatten().filter(|_| *mode != Mode::Off).collect();
         let line = format!(
             "{:width$}  {:7}  {}",
-            route.label,
+            printable(&route.label),
             word(json!(mode)).unwrap_or_default(),
             facts.join("; ")
         );
@@ -97,7 +98,9 @@ fn mismatches(routes: &Routes, api: &Api) -> Vec<String> {
         let route = routes
             .find(&operation.pattern.method, text.split_once(' ').map_or("", |(_, path)| path));
         let Policy { mode, key, dedupe_by, .. } = &route.policy;
-        let is_listed = |(name, _): (&str, _)| key.headers.iter().any(|it| it.0 == name);
+        let is_listed = |(name, _): (&str, _)| {
+            key.headers.iter().any(|it| name.eq_ignore_ascii_case(it.0.as_str()))
+        };
         if *mode == Mode::Off {
             unguarded.push(format!("{text} is unguarded: its route is off"));
         } else if !key.required
@@ -119,17 +122,26 @@ fn mismatches(routes: &Routes, api: &Api) -> Vec<String> {
                 .extend(is_write.then(|| format!("{}: the API has no such write", route.label)));
             continue;
         };
-        let is_lacking = |field: &&FieldPath| {
-            operations.iter().all(|it| it.lacks(field, route.policy.compare.ignore_name_case))
+        let compare = &route.policy.compare;
+        let is_lacking = |field: &&FieldPattern| {
+            operations.iter().all(|it| it.lacks(field, compare.ignore_name_case))
         };
-        let lacking: BTreeSet<_> =
-            route.policy.fields_named().filter(is_lacking).map(FieldPath::as_str).collect();
+        // Ignoring a field that only other routes have is harmless, and is how [defaults] is used.
+        let inherited = &routes.default.policy.compare;
+        let ignored = compare.ignore.iter().filter(|it| !inherited.ignore.contains(it));
+        let named = route.policy.fields_named().map(FieldPath::pattern).chain(ignored);
+        let lacking: BTreeSet<_> = named.filter(is_lacking).map(ToString::to_string).collect();
         warnings.extend(
             lacking
                 .iter()
                 .map(|field| format!("{}: the API's body has no field \"{field}\"", route.label)),
         );
     }
+    let observing = routes.iter().filter(|it| it.policy.mode == Mode::Observe);
+    let observed: usize = observing.filter_map(|it| covered.get(&*it.label)).map(Vec::len).sum();
+    warnings.extend((observed > 0).then(|| {
+        format!("observe mode guards nothing, and {observed} of the API's writes are in it")
+    }));
     let more = unguarded.len().saturating_sub(MAX_LISTED);
     warnings.extend(unguarded.into_iter().take(MAX_LISTED));
     warnings.extend((more > 0).then(|| format!("{more} more writes are unguarded")));

@@ -12,7 +12,7 @@ use crate::{
         method,
     },
     config::{Config, Settings, Sources},
-    policy::{BodyComparison, Mode, OnUnknown},
+    policy::{BodyComparison, Mode, OnUnknown, Policy},
     record::LookupResult,
     request::{
         Caller, Format, Key, Matched, ParsedBody, Question, Realm, Routes, Write, lacks_fields,
@@ -55,7 +55,7 @@ pub fn run(
 ) -> Result<(), Failure> {
     let (routes, (head, content), mut lines) =
         (Config::load_routes(sources)?, arguments.request()?, Lines::default());
-    let question = choose(&routes, &head, &content, &mut lines)?
+    let question = choose(&routes, &head, &content, &mut lines)
         .and_then(|(matched, body)| explain(&matched, &head, &body, &mut lines));
     if arguments.lookup {
         lines.say(
@@ -112,21 +112,23 @@ fn choose(
     head: &Parts,
     content: &[u8],
     lines: &mut Lines,
-) -> Result<Option<(Matched, ParsedBody)>, Failure> {
+) -> Option<(Matched, ParsedBody)> {
     let mut next = routes.select(head.method.clone(), &head.uri, &head.headers);
     while let Some(mut matched) = next {
-        let (route, limit) = (matched.route.clone(), matched.route.policy.max_body);
-        let body = read_body(&route, &Format::of(&head.headers), &content, limit.0)
-            .ok()
-            .filter(|_| content.len() as u64 <= limit.0);
-        let body = body.ok_or_else(|| {
-            Failure::Runtime(
-                format!(
-                    "the body is over max_body, {limit}; the proxy would answer body_too_large"
-                )
-                .into(),
-            )
-        })?;
+        let route = matched.route.clone();
+        let Policy { max_body, mode, key, dedupe_by, .. } = &route.policy;
+        let needs_body = key.required || key.field.is_some() || dedupe_by.is_some();
+        let is_read = route.policy.when_needs_body()
+            || (*mode != Mode::Off && (needs_body || Key::is_in(&head.headers, key)));
+        let limit = if is_read { max_body.0 } else { u32::MAX.into() };
+        let body = read_body(&route, &Format::of(&head.headers), &content, limit).ok();
+        let Some(body) = body.filter(|_| content.len() as u64 <= limit) else {
+            lines.say("Route", &route.label);
+            let result =
+                format!("Enforcing refuses it with body_too_large: max_body is {max_body}.");
+            lines.say("Result", result);
+            return None;
+        };
         if route.fits(&head.uri, &head.headers, Some(&body)) {
             lines.say(
                 "Route",
@@ -136,13 +138,13 @@ fn choose(
                     "none matches, so [defaults] applies"
                 },
             );
-            return Ok(Some((matched, body)));
+            return Some((matched, body));
         }
         lines.say("Not", format!("{}, since its `when` does not hold", route.label));
         next = matched.fall_back().then_some(matched);
     }
     lines.say("Result", "It passes through: it is no write, and no route names it.");
-    Ok(None)
+    None
 }
 
 /// Returns the lookup that a retry would make.
@@ -256,6 +258,10 @@ fn explain(
         .note
         .iter()
         .for_each(|(name, value)| lines.say("Note", format!("{name} = {}", json!(value))));
+    if let Some(unique) = policy.unique.as_ref().filter(|_| write.reference.is_some()) {
+        let text = format!("another write with this {} gets duplicate_reference", unique.field);
+        lines.say("Unique", text);
+    }
     let [ttl, hold] = [policy.ttl, policy.hold_ttl].map(humantime::format_duration);
     lines.say("Result", format!("It is sent once, and its answer is replayed for {ttl}."));
     lines.say(

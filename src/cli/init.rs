@@ -2,11 +2,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    io::Write,
+    io::{self, Write},
 };
 
 use http::{HeaderName, Method};
-use serde_json::json;
 
 use super::{
     Failure, PathBuf,
@@ -15,12 +14,14 @@ use super::{
 };
 use crate::{
     config::{Listen, Sources},
-    policy::Pattern,
+    policy::{FieldPath, Pattern, Segment},
     survey::{Endpoint, Report, Verdict},
 };
 
 const USUAL_CREDENTIALS: [&str; 4] = ["Authorization", "X-API-Key", "API-Key", "X-Auth-Token"];
 const USUAL_KEYS: [&str; 2] = ["Idempotency-Key", "X-Idempotency-Key"];
+const MAYBE_PAYMENT: &str =
+    "# preset = \"payment\"  # if these move money, once every client sends a key";
 
 #[derive(clap::Args)]
 #[command(after_help = "With --admin it reads the report of a proxy that runs with --observe.")]
@@ -57,9 +58,25 @@ pub fn run(
         _ => report::fetch(&arguments.remote, admins, sources)?,
     };
     let mut drafts: Vec<_> = api.iter().flat_map(Api::writes).map(|it| from_api(&it)).collect();
-    drafts.extend(report.endpoints.iter().filter_map(from_report));
+    drafts.extend(report.endpoints.iter().flat_map(from_report));
+    for write in api.iter().flat_map(Api::unmatchable) {
+        let write = printable(&write);
+        writeln!(
+            io::stderr(),
+            "warning: no `match` can name {write}, so it is left to [defaults]"
+        )?;
+    }
+    if drafts.is_empty() {
+        writeln!(
+            io::stderr(),
+            "warning: there are no routes; they come from --openapi FILE, or from the repeats that a proxy at --admin ADDR has observed"
+        )?;
+    }
 
     writeln!(out, "# Check it with `idemproxy check --config proxy.toml --summary`.\n")?;
+    if let Some(listen) = sources.listen {
+        writeln!(out, "[server]\nlisten = {}\n", quote(listen))?;
+    }
     writeln!(out, "[upstream]\nurl = {}\n", quote(upstream))?;
     writeln!(
         out,
@@ -67,7 +84,7 @@ pub fn run(
     )?;
     writeln!(
         out,
-        "[defaults]\n# Nothing is changed or refused until this says \"enforce\". Then every write with a key is guarded."
+        "[defaults]\n# Nothing is changed or refused until this says \"enforce\".\n# Then every write that has a key is guarded, with or without a route."
     )?;
     writeln!(out, "mode = \"observe\"\ncompare.edition = 2")?;
     callers(api.as_ref(), &report).iter().try_for_each(|line| writeln!(out, "{line}"))?;
@@ -141,9 +158,7 @@ fn from_api(operation: &Operation<'_>) -> Draft {
     let is_required = key.is_some_and(|(_, is_required)| is_required);
     match (moves_money(&operation.pattern), is_required) {
         (true, true) => lines.push("preset = \"payment\"".into()),
-        (true, false) => lines.push(
-            "# preset = \"payment\"  # if these move money, once every client sends a key".into(),
-        ),
+        (true, false) => lines.push(MAYBE_PAYMENT.into()),
         (false, true) => lines.push("key.required = true".into()),
         (false, false) => {}
     }
@@ -153,68 +168,45 @@ fn from_api(operation: &Operation<'_>) -> Draft {
     Draft { pattern: operation.pattern.clone(), when: None, lines }
 }
 
-fn from_report(endpoint: &Endpoint) -> Option<Draft> {
-    let is_worth_a_route = endpoint.repeats > 0
-        || endpoint.is("webhook")
-        || (endpoint.protocol.is_some() && endpoint.keyed > 0);
-    let pattern: Pattern = endpoint
-        .pattern
-        .parse()
-        .ok()
-        .filter(|_| is_worth_a_route && endpoint.verdict != Verdict::Read)?;
-    let mut lines = vec![format!(
-        "# {} of {} writes were repeats. {}",
-        endpoint.repeats, endpoint.writes, endpoint.advice
-    )];
-    let when = endpoint.protocol.as_deref().zip(endpoint.operation.as_deref()).map(
-        |(protocol, operation)| match protocol {
-            "soap" => {
-                format!("when = {{ {} = true }}", quote(format!("body.Envelope.Body.{operation}")))
-            }
-            "graphql" => format!(
-                "when = {{ \"graphql.mutation\" = {} }}",
-                list(&operation.split(',').collect::<Vec<_>>())
-            ),
-            _ => format!("when = {{ \"body.method\" = {} }}", quote(operation)),
-        },
-    );
+fn from_report(endpoint: &Endpoint) -> Vec<Draft> {
+    let Ok(pattern) = endpoint.pattern.parse::<Pattern>() else { return Vec::new() };
+    let protocol = endpoint.protocol.as_deref();
     let is_retried = endpoint.verdict == Verdict::Retries;
-    let preset = endpoint
-        .protocol
-        .as_deref()
+    let preset = protocol
         .or(endpoint.is("webhook").then_some("webhook"))
-        .or((is_retried && endpoint.is("form")).then_some("form"));
-    lines.extend(preset.map(|preset| format!("preset = {}", quote(preset))));
+        .or((is_retried && endpoint.is("form") && endpoint.keyed == 0).then_some("form"));
+    let preset_line = preset.map(|preset| format!("preset = {}", quote(preset)));
+    // For the URL's other operations, those that have not been seen included.
+    let mut drafts = Vec::from_iter(protocol.map(|_| Draft {
+        pattern: pattern.clone(),
+        when: None,
+        lines: Vec::from_iter(preset_line.clone()),
+    }));
+    let when = protocol.zip(endpoint.operation.as_deref()).map(|(it, name)| when(it, name));
+    if endpoint.verdict == Verdict::Read || when == Some(None) {
+        return drafts;
+    }
+    let (mut lines, is_post) = (Vec::new(), pattern.method == Method::POST);
     if !matches!(preset, Some("webhook" | "form"))
         && (is_retried || endpoint.verdict == Verdict::Unclear)
-        && pattern.method == Method::POST
+        && is_post
     {
-        let (off, seconds) = (
-            if is_retried { "" } else { "# " },
-            (endpoint.longest_retry_gap_ms / 500).clamp(10, 600),
-        );
-        lines.push(format!("{off}dedupe_by = \"request\""));
-        if endpoint.keyed == 0 {
-            lines.push(format!(
-                "{off}ttl = \"{seconds}s\"  # after this long, the same request runs again"
-            ));
-            lines.push(format!("{off}hold_ttl = \"1h\"  # unless its outcome is in doubt"));
-        }
-        lines.push(format!("{off}wait = \"30s\""));
+        lines.extend(by_request(endpoint));
     }
     for (setting, area) in [("ignore", "body."), ("ignore_query", "query.")] {
         let names: Vec<_> =
             endpoint.differs.keys().filter_map(|name| name.strip_prefix(area)).collect();
-        lines.extend((!names.is_empty()).then(|| {
-            format!("# compare.{setting} = {}  # only what changes on each try", list(&names))
-        }));
+        lines.extend((!names.is_empty() && (protocol != Some("soap") || area != "body.")).then(
+            || format!("# compare.{setting} = {}  # only what changes on each try", list(&names)),
+        ));
     }
     let mut fields = endpoint
         .traits
         .keys()
         .filter(|it| endpoint.is(it))
-        .filter_map(|it| it.strip_prefix("field."));
-    match fields.next().filter(|_| preset.is_none() && pattern.method == Method::POST) {
+        .filter_map(|it| it.strip_prefix("field."))
+        .filter(|it| !it.contains('.'));
+    match fields.next().filter(|_| preset.is_none() && is_post) {
         Some(field) if field.to_lowercase().contains("idempot") => {
             lines.push(format!("key.field = {}", quote(field)))
         }
@@ -222,11 +214,50 @@ fn from_report(endpoint: &Endpoint) -> Option<Draft> {
         None => {}
     }
     if moves_money(&pattern) && preset.is_none() {
-        lines.push(
-            "# preset = \"payment\"  # if these move money, once every client sends a key".into(),
-        );
+        lines.push(MAYBE_PAYMENT.into());
     }
-    Some(Draft { pattern, when, lines })
+    if lines.is_empty() && (protocol.is_some() || (endpoint.repeats == 0 && preset.is_none())) {
+        return drafts;
+    }
+    let Endpoint { repeats, writes, advice, .. } = endpoint;
+    let advice = if *repeats > 0 { advice } else { "" };
+    let finding = report::wrap(&format!("{repeats} of {writes} writes were repeats. {advice}"), 98);
+    lines.splice(..0, finding.iter().map(|line| format!("# {line}")).chain(preset_line));
+    drafts.push(Draft { pattern, when: when.flatten(), lines });
+    drafts
+}
+
+/// `None` if no `when` picks this operation and no other.
+fn when(protocol: &str, operation: &str) -> Option<String> {
+    let is_name =
+        |extra: &str| operation.chars().all(|it| it.is_alphanumeric() || extra.contains(it));
+    let condition = match protocol {
+        "soap" if is_name("_-") => {
+            let path = format!("Envelope.Body.{operation}").parse::<FieldPath>().ok()?;
+            format!("\"body.{path}\" = true")
+        }
+        "graphql" if is_name("_") => format!("\"graphql.mutation\" = {}", quote(operation)),
+        "jsonrpc" if is_name("_-./:") => format!("\"body.method\" = {}", quote(operation)),
+        _ => return None,
+    };
+    (!operation.is_empty()).then(|| format!("when = {{ {condition} }}"))
+}
+
+/// Takes the same request for a retry, for twice as long as retries have taken.
+fn by_request(endpoint: &Endpoint) -> Vec<String> {
+    // One `ttl` serves both kinds: a short one would forget keys, and a long one drop what is meant.
+    let is_mixed = endpoint.keyed > 0
+        || endpoint.traits.keys().any(|it| it.to_lowercase().contains("idempot"));
+    let off = if endpoint.verdict == Verdict::Retries && !is_mixed { "" } else { "# " };
+    let seconds = (endpoint.longest_retry_gap_ms / 500).clamp(10, 600);
+    let caution = "# Some of its writes have keys, which this short ttl would also apply to.";
+    let settings = [
+        format!("{off}dedupe_by = \"request\""),
+        format!("{off}ttl = \"{seconds}s\"  # after this long, the same request runs again"),
+        format!("{off}hold_ttl = \"1h\"  # or this long, if its outcome is in doubt"),
+        format!("{off}wait = \"30s\"  # a repeat waits for the first one's answer"),
+    ];
+    is_mixed.then(|| caution.into()).into_iter().chain(settings).collect()
 }
 
 /// What could be made of a field that names the write.
@@ -234,7 +265,7 @@ fn reference(field: &str, pattern: &str) -> [String; 3] {
     let path = pattern.split_once(' ').map_or(pattern, |(_, path)| path).replace('{', "{path.");
     [
         format!(
-            "# If `{field}` names one write, it can stand in for a key and find a write that is in doubt:"
+            "# If `{field}` names one write, it can stand in for a key, and find a lost answer:"
         ),
         format!("# dedupe_by = {}", list(&[field])),
         format!(
@@ -245,7 +276,8 @@ fn reference(field: &str, pattern: &str) -> [String; 3] {
 
 fn moves_money(pattern: &Pattern) -> bool {
     let text = pattern.to_string().to_lowercase();
-    let last = text.rsplit('/').next().unwrap_or_default();
+    let last =
+        text.trim_end_matches('/').trim_end_matches(".json").rsplit('/').next().unwrap_or_default();
     pattern.method == Method::POST
         && [
             "pay",
@@ -265,13 +297,15 @@ fn moves_money(pattern: &Pattern) -> bool {
 fn group(drafts: Vec<Draft>) -> Vec<(Vec<String>, Vec<String>)> {
     let (mut routes, mut by_shape) = (Vec::<Draft>::new(), HashMap::new());
     for Draft { pattern, when, lines } in drafts {
-        let shape = pattern
-            .to_string()
-            .to_lowercase()
-            .split(['{', '}'])
-            .step_by(2)
-            .collect::<Vec<_>>()
-            .join("{}");
+        // As the router sees it, since two routes that match alike are an error.
+        let unnamed = |segment: &Segment| match segment {
+            Segment::Literal(text) => String::from_utf8_lossy(text).to_lowercase(),
+            Segment::Parameter(_) => "{}".into(),
+            Segment::Framed(_, frame) => format!("{:?}", frame.folded()),
+            Segment::Tail(_) => "{*}".into(),
+        };
+        let shape =
+            (pattern.method.clone(), pattern.segments.iter().map(unnamed).collect::<Vec<_>>());
         let index = *by_shape.entry((shape, when.clone())).or_insert(routes.len());
         if index == routes.len() {
             routes.push(Draft { pattern, when, lines: Vec::new() });
@@ -285,20 +319,32 @@ fn group(drafts: Vec<Draft>) -> Vec<(Vec<String>, Vec<String>)> {
     let mut groups: Vec<(Vec<String>, Vec<String>)> = Vec::new();
     for Draft { pattern, when, mut lines } in routes {
         lines.splice(..0, when);
-        if lines.is_empty() {
-            lines.push("# Guarded when they carry a key, as every write is. Give one its own route to change that.".into());
-        }
         match groups.iter_mut().find(|(_, known)| *known == lines) {
             Some((patterns, _)) => patterns.push(quote(&pattern)),
             None => groups.push((vec![quote(&pattern)], lines)),
         }
+    }
+    // Last, since it is the longest and asks for no decision.
+    groups.sort_by_key(|(_, lines)| lines.is_empty());
+    if let Some((_, lines)) = groups.last_mut().filter(|(_, lines)| lines.is_empty()) {
+        lines.push(
+            "# Guarded only when they carry a key. Give one its own route to change that.".into(),
+        );
     }
     groups
 }
 
 /// A TOML string, in which `${` would read the environment.
 fn quote(text: impl ToString) -> String {
-    json!(text.to_string().replace("${", "$%7B")).to_string()
+    let escape = |it: char| match it {
+        '"' | '\\' => format!("\\{it}"),
+        _ if it.is_control() => format!("\\u{:04X}", u32::from(it)),
+        _ => it.into(),
+    };
+    format!(
+        "\"{}\"",
+        text.to_string().replace("${", "$%7B").chars().map(escape).collect::<String>()
+    )
 }
 
 fn list(texts: &[&str]) -> String {

@@ -6,7 +6,7 @@ use http::Method;
 use serde_json::Value;
 
 use super::Failure;
-use crate::policy::{FieldPath, Pattern};
+use crate::policy::{FieldPattern, Pattern};
 
 /// How many references and compositions are followed from one schema.
 const MAX_SCHEMAS: usize = 256;
@@ -44,29 +44,27 @@ impl Api {
     }
 
     pub fn writes(&self) -> Vec<Operation<'_>> {
-        let mut all = Vec::new();
-        for (path, item) in self.0["paths"].as_object().into_iter().flatten() {
+        self.each_write().filter_map(Result::ok).collect()
+    }
+
+    /// The writes whose paths no `match` can spell.
+    pub fn unmatchable(&self) -> Vec<String> {
+        self.each_write().filter_map(Result::err).collect()
+    }
+
+    fn each_write(&self) -> impl Iterator<Item = Result<Operation<'_>, String>> {
+        let paths = self.0["paths"].as_object().into_iter().flatten();
+        paths.filter(|(path, _)| !path.starts_with("x-")).flat_map(move |(path, item)| {
             let item = self.resolve(item);
-            for method in
-                ["post", "put", "patch", "delete"].into_iter().filter(|it| item[it].is_object())
-            {
+            let methods = ["post", "put", "patch", "delete"].into_iter();
+            methods.filter(|it| item[it].is_object()).map(move |method| {
                 let spec = &item[method];
-                let pattern = format!(
-                    "{} {}{}",
-                    method.to_uppercase(),
-                    self.base([spec, item]),
-                    template(path)
-                );
-                all.extend(pattern.parse().ok().map(|pattern| Operation {
-                    api: self,
-                    pattern,
-                    path,
-                    item,
-                    spec,
-                }));
-            }
-        }
-        all
+                let whole = format!("{}/{}", self.base([spec, item]), path.trim_start_matches('/'));
+                let text = format!("{} {}", method.to_uppercase(), template(&whole));
+                let pattern = text.parse().map_err(|_| text)?;
+                Ok(Operation { api: self, pattern, path, item, spec })
+            })
+        })
     }
 
     /// The names of the API keys that are sent in a `header` or a `cookie`.
@@ -159,7 +157,12 @@ impl<'a> Operation<'a> {
     /// A field of the body that names the write, and by which a GET of the same path can search.
     pub fn searchable_field(&self) -> Option<&'a str> {
         let names_the_write = |name: &&str| {
-            ["ref", "external", "number"].iter().any(|it| name.to_lowercase().contains(it))
+            let folded = name.to_lowercase().replace(['_', '-'], "");
+            let endings =
+                ["ref", "reference", "referenceid", "externalid", "ordernumber", "invoicenumber"];
+            endings.iter().any(|it| folded.ends_with(it))
+                && !["href", "preference"].iter().any(|it| folded.ends_with(it))
+                && name.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
         };
         let is_filter =
             |name: &&str| self.parameters(&self.item["get"], "query").any(|it| it["name"] == *name);
@@ -171,9 +174,15 @@ impl<'a> Operation<'a> {
     }
 
     /// Whether the body is described, and certainly has no such field.
-    pub fn lacks(&self, field: &FieldPath, ignore_case: bool) -> bool {
+    pub fn lacks(&self, field: &FieldPattern, ignore_case: bool) -> bool {
         let mut schemas = self.body();
-        for step in field.pattern().steps() {
+        let is = |name: &str, step: &str| {
+            name == step || (ignore_case && name.eq_ignore_ascii_case(step))
+        };
+        for step in field.steps() {
+            if self.form_fields().next().is_some() {
+                return !self.form_fields().any(|name| is(name, step) || name.contains(['[', '.']));
+            }
             let is_open = |it: &&Value| {
                 it.is_null()
                     || it["additionalProperties"].is_object()
@@ -186,16 +195,13 @@ impl<'a> Operation<'a> {
             };
             if schemas.iter().any(is_open)
                 || !schemas.iter().any(is_described)
-                || step.contains('[')
+                || schemas.len() >= MAX_SCHEMAS
+                || step.contains(['[', '*'])
             {
                 return false;
             }
             let members = schemas.iter().filter_map(|it| it["properties"].as_object()).flatten();
-            let named = members
-                .filter(|(name, _)| {
-                    *name == step || (ignore_case && name.eq_ignore_ascii_case(step))
-                })
-                .map(|(_, it)| it);
+            let named = members.filter(|(name, _)| is(name, step)).map(|(_, it)| it);
             let items = schemas
                 .iter()
                 .filter(|_| step.parse::<usize>().is_ok())
@@ -214,7 +220,13 @@ impl<'a> Operation<'a> {
             .filter_map(|it| it["properties"].as_object())
             .flat_map(|it| it.keys())
             .map(String::as_str)
+            .chain(self.form_fields())
             .collect()
+    }
+
+    /// OpenAPI 2 has no schema for a form.
+    fn form_fields(&self) -> impl Iterator<Item = &'a str> {
+        self.parameters(self.spec, "formData").filter_map(|it| it["name"].as_str())
     }
 
     /// Paths into XML start at its root element, which no schema names.
@@ -248,26 +260,26 @@ impl<'a> Operation<'a> {
     }
 }
 
-/// A `match` allows one parameter to a segment, and fewer characters in its name.
+/// A `match` allows one parameter to a segment, fewer characters in its name, and each name once.
 fn template(path: &str) -> String {
+    let mut names = Vec::new();
     let segment = |text: &str| {
-        let Some((before, (name, after))) =
-            text.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
-        else {
+        let parameter =
+            text.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)));
+        // Some documents are written in their router's syntax.
+        let foreign = text.strip_prefix(':').map(|name| ("", (name, "")));
+        let Some((before, (name, after))) = parameter.or(foreign) else {
             return text.to_owned();
         };
-        let name = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_");
-        if after.contains('{') {
-            format!("{{{name}}}")
-        } else {
-            format!("{before}{{{name}}}{after}")
+        let mut name = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_");
+        if name.is_empty() || names.contains(&name) {
+            name += &names.len().to_string();
         }
+        names.push(name.clone());
+        // The text after the last parameter still tells `{a}:{b}:cancel` from `{a}:{b}:run`.
+        let after = after.rsplit('}').next().unwrap_or_default();
+        format!("{before}{{{name}}}{after}")
     };
-    path.split(['#', '?'])
-        .next()
-        .unwrap_or_default()
-        .split('/')
-        .map(segment)
-        .collect::<Vec<_>>()
-        .join("/")
+    let path = path.split(['#', '?']).next().unwrap_or_default();
+    path.split('/').map(segment).collect::<Vec<_>>().join("/")
 }

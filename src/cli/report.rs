@@ -15,12 +15,18 @@ use crate::{
 };
 
 const WIDEST_NAME: usize = 60;
+/// Of the endpoints that have nothing to report.
+const MAX_QUIET: usize = 15;
+const LINE: usize = 96;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Prints JSON, for scripts
     #[arg(long, env = "IDEMPROXY_JSON", value_parser = clap::builder::FalseyValueParser::new())]
     json: bool,
+    /// So that `--admin A B` means both.
+    #[arg(hide = true)]
+    more_admins: Vec<Listen>,
     #[command(flatten)]
     remote: remote::Arguments,
 }
@@ -31,10 +37,11 @@ pub fn run(
     sources: &Sources,
     out: &mut impl Write,
 ) -> Result<(), Failure> {
-    let report = fetch(&arguments.remote, admins, sources)?;
+    let admins = [admins, &arguments.more_admins].concat();
+    let report = fetch(&arguments.remote, &admins, sources)?;
     match arguments.json {
         true => writeln!(out, "{:#}", json!(report))?,
-        false => print(&report, out)?,
+        false => print(&report, &admins, out)?,
     }
     Ok(())
 }
@@ -45,16 +52,19 @@ pub fn fetch(
     admins: &[Listen],
     sources: &Sources,
 ) -> Result<Report, Failure> {
-    let each = admins.iter().copied().map(Some).chain(admins.is_empty().then_some(None));
+    let distinct = admins.iter().enumerate().filter(|(index, it)| !admins[..*index].contains(it));
+    let each = distinct.map(|(_, it)| Some(*it)).chain(admins.is_empty().then_some(None));
     let reports = each.map(|admin| {
         let remote = Remote::new(remote.clone(), &Sources { admin, ..sources.clone() })?;
-        Ok(serde_json::from_slice(&remote.call(Method::GET, "/report", Vec::new())?)
-            .map_err(BoxError::from)?)
+        let body = remote.call(Method::GET, "/report", Vec::new());
+        let report = body.and_then(|body| Ok(serde_json::from_slice(&body)?));
+        let name = admin.map(|it| format!("{it}: ")).unwrap_or_default();
+        Ok(report.map_err(|error| BoxError::from(format!("{name}{error}")))?)
     });
     Ok(Report::merge(reports.collect::<Result<Vec<_>, Failure>>()?))
 }
 
-fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+fn print(report: &Report, admins: &[Listen], out: &mut impl Write) -> io::Result<()> {
     if report.endpoints.is_empty() {
         return writeln!(
             out,
@@ -69,19 +79,13 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
         total(|it| it.writes),
         total(|it| it.repeats)
     )?;
-    let width = report
-        .endpoints
-        .iter()
-        .map(|it| it.endpoint.chars().count())
-        .max()
-        .unwrap_or(0)
-        .clamp(8, WIDEST_NAME);
-    writeln!(
-        out,
-        "{:width$}  {:>7}  {:>7}  {:>7}  {:>9}",
-        "ENDPOINT", "WRITES", "KEYED", "REPEATS", "USUAL GAP"
-    )?;
-    for it in &report.endpoints {
+    let (notable, quiet): (Vec<_>, Vec<_>) =
+        report.endpoints.iter().partition(|it| it.repeats > 0 || !facts(it).is_empty());
+    let shown = [&notable[..], &quiet[..quiet.len().min(MAX_QUIET)]].concat();
+    let width = shown.iter().map(|it| it.endpoint.chars().count()).max();
+    let width = width.unwrap_or(0).clamp(8, WIDEST_NAME);
+    writeln!(out, "{:width$}   WRITES    KEYED  REPEATS  USUAL GAP", "ENDPOINT")?;
+    for it in shown {
         let gap = it.median_gap_ms.map_or("-".into(), |ms| {
             if ms < 1000 { format!("{ms} ms") } else { format!("{} s", ms / 1000) }
         });
@@ -93,26 +97,14 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
             it.keyed,
             it.repeats
         )?;
-        let counts = [
-            (it.while_running, "came while the first ran"),
-            (it.after_failure, "followed a failure"),
-            (it.with_new_credentials, "had new credentials"),
-            (it.would_hold, "would be held"),
-            (it.would_run_twice, "would still run twice"),
-        ];
-        let counts = counts
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, what)| format!("{count} {what}"));
-        let facts: Vec<_> = counts
-            .chain(it.would_refuse.iter().map(|(code, count)| format!("{count} would get {code}")))
-            .collect();
-        if !facts.is_empty() {
-            writeln!(out, "    {}.", printable(&facts.join("; ")))?;
+        let advice = if it.repeats > 0 { &it.advice } else { "" };
+        for line in [&facts(it), advice].into_iter().flat_map(|it| wrap(it, LINE)) {
+            writeln!(out, "    {line}")?;
         }
-        if it.repeats > 0 {
-            writeln!(out, "    {}", printable(&it.advice))?;
-        }
+    }
+    if quiet.len() > MAX_QUIET {
+        let more = quiet.len() - MAX_QUIET;
+        writeln!(out, "\n{more} more endpoints had no repeats; --json lists them.")?;
     }
     if report.missed > 0 {
         writeln!(
@@ -121,5 +113,36 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
             report.missed
         )?;
     }
-    writeln!(out, "\n`idemproxy init --upstream URL --admin ADDR` makes a configuration of this.")
+    if admins.len() > 1 {
+        writeln!(out, "\nA repeat that reached another replica than its first is not counted.")?;
+    }
+    let flags: String = admins.iter().map(|it| format!(" --admin {it}")).collect();
+    writeln!(out, "\nNext: idemproxy init --upstream URL{flags} > proxy.toml")
+}
+
+fn facts(it: &Endpoint) -> String {
+    let counts = [
+        (it.while_running, "came while the first ran"),
+        (it.after_failure, "followed a failure"),
+        (it.with_new_credentials, "had new credentials"),
+        (it.would_hold, "would be held"),
+        (it.would_run_twice, "would still run twice"),
+    ];
+    let counts = counts.iter().filter(|(count, _)| *count > 0);
+    let refusals = it.would_refuse.iter().map(|(code, count)| format!("{count} would get {code}"));
+    let all: Vec<_> =
+        counts.map(|(count, what)| format!("{count} {what}")).chain(refusals).collect();
+    if all.is_empty() { String::new() } else { all.join("; ") + "." }
+}
+
+/// Printable lines, broken between words.
+pub fn wrap(text: &str, width: usize) -> Vec<String> {
+    let mut lines = Vec::<String>::new();
+    for word in printable(text).split_whitespace() {
+        match lines.last_mut().filter(|line| line.len() + word.len() < width) {
+            Some(line) => *line += &format!(" {word}"),
+            None => lines.push(word.into()),
+        }
+    }
+    lines
 }

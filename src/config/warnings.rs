@@ -7,21 +7,27 @@ use http::Method;
 use super::Config;
 use crate::policy::{Edition, Mode, Policy};
 
+/// Of the routes that one warning names.
+const MAX_NAMED: usize = 8;
+
 impl Config {
+    /// One of each kind, since a setting in `[defaults]` is in every route.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::<(&str, Vec<&str>)>::new();
         for route in self.routes.iter().filter(|route| route.policy.mode != Mode::Off) {
             let Policy { recovery, caller, dedupe_by, compare, response, .. } = &route.policy;
-            let mut warn = |applies: bool, text: &str| {
-                warnings.extend(applies.then(|| format!("{}: {text}", route.label)))
+            let mut warn = |applies: bool, text| match warnings.iter_mut().find(|it| it.0 == text) {
+                _ if !applies => {}
+                Some((_, labels)) => labels.push(&route.label),
+                None => warnings.push((text, vec![&route.label])),
             };
             let is_whole_request = dedupe_by.as_ref().is_some_and(|it| it.0.is_empty());
             let sets_a_value = route
                 .pattern
                 .as_ref()
-                .is_none_or(|it| [Method::PUT, Method::PATCH].contains(&it.method));
+                .map_or(!compare.visitor, |it| [Method::PUT, Method::PATCH].contains(&it.method));
             warn(
-                is_whole_request && sets_a_value && !compare.visitor,
+                is_whole_request && sets_a_value,
                 "dedupe_by = \"request\" on a PUT or PATCH drops a write that sets a value back to what it was",
             );
             warn(
@@ -54,6 +60,12 @@ impl Config {
                 "recovery.background looks up no write that has credentials, since they are kept only with store.encryption_keys",
             );
         }
-        warnings
+        let line = |(text, labels): (&str, Vec<&str>)| match labels.split_at_checked(MAX_NAMED) {
+            Some((named, rest @ [_, ..])) => {
+                format!("{} and {} more: {text}", named.join(", "), rest.len())
+            }
+            _ => format!("{}: {text}", labels.join(", ")),
+        };
+        warnings.into_iter().map(line).collect()
     }
 }

@@ -151,7 +151,7 @@ pub fn handle(
             }
         };
         if let Some(mut tap) = tap {
-            tap.status = Some(response.status());
+            tap.answered(&response);
         }
         if let Some(cors) = cors {
             cors.apply(&mut response);

@@ -71,10 +71,10 @@ impl Spans {
             return Ok(None);
         };
         // Clusters set these for every container, so one that does not suit is no reason to stop.
+        let protocol =
+            variable("EXPORTER_OTLP_TRACES_PROTOCOL").or(variable("EXPORTER_OTLP_PROTOCOL"));
         let (origin, target) = match Origin::split(&url) {
-            Ok(collector) if variable("EXPORTER_OTLP_PROTOCOL").is_none_or(|it| it != "grpc") => {
-                collector
-            }
+            Ok(collector) if protocol.is_none_or(|it| it != "grpc") => collector,
             _ => {
                 warn!(
                     "no spans are exported: OTEL_EXPORTER_OTLP_ENDPOINT must be an http or https URL that takes OTLP over HTTP, usually on port 4318"
@@ -95,9 +95,11 @@ impl Spans {
         };
         let mut headers: HeaderMap = pairs("EXPORTER_OTLP_HEADERS")
             .iter()
-            .filter_map(|(name, value)| {
-                Some((name.parse::<HeaderName>().ok()?, value.parse::<HeaderValue>().ok()?))
-            })
+            .chain(&pairs("EXPORTER_OTLP_TRACES_HEADERS"))
+            .filter_map(|(name, value)| Some((name.to_lowercase(), value.parse().ok()?)))
+            .collect::<BTreeMap<_, HeaderValue>>()
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.parse::<HeaderName>().ok()?, value)))
             .collect();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let mut resource = pairs("RESOURCE_ATTRIBUTES");

@@ -3,20 +3,22 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use http::{Request, StatusCode, request::Parts};
+use http::{Request, Response, StatusCode, header::CONTENT_ENCODING, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Frame};
 use tokio::{runtime::Handle, time::Instant};
 
 use super::Proxy;
 use crate::{
-    base::{body::Body, digest::Hasher, memory::Allowance, sync::lock},
+    base::{body::Body, digest::Hasher, headers, memory::Allowance, outcome::Code, sync::lock},
     request::Route,
     survey::{Content, Observed, Survey},
 };
 
 /// A larger body is compared by its bytes.
 const MAX_COPY: u64 = 256 << 10;
+/// A larger body is not parsed on a thread that serves requests.
+const SMALL_BODY: u64 = 16 << 10;
 
 /// Reports its write when it is dropped, which is early if the client leaves.
 pub struct Tap {
@@ -26,7 +28,7 @@ pub struct Tap {
     /// `None` if it was not announced.
     size: Option<u64>,
     started: Instant,
-    pub status: Option<StatusCode>,
+    status: Option<StatusCode>,
 }
 
 struct Copy {
@@ -66,6 +68,14 @@ impl Tap {
         };
         (Request::from_parts(head, body.inspect_frame(note).boxed_unsync()), Box::new(tap))
     }
+
+    pub fn answered(&mut self, response: &Response<Body>) {
+        let error = response.headers().get(headers::ERROR);
+        // Its 502 would count as a write in doubt, but like a 503 it says that nothing ran.
+        let is_unsent = error.is_some_and(|it| it == Code::UpstreamUnreachable.as_str());
+        self.status =
+            Some(if is_unsent { StatusCode::SERVICE_UNAVAILABLE } else { response.status() });
+    }
 }
 
 impl Copy {
@@ -88,7 +98,9 @@ impl Drop for Tap {
         };
         let (survey, copy, announced) = (self.survey.clone(), self.copy.clone(), self.size);
         let (started, ended, status) = (self.started, Instant::now(), self.status);
-        runtime.spawn(async move {
+        let is_slow = lock(&copy).bytes.len() as u64 > SMALL_BODY
+            || head.headers.contains_key(CONTENT_ENCODING);
+        let note = move || {
             let Copy { bytes, hasher, size, .. } = &mut *lock(&copy);
             let content = match hasher {
                 _ if announced.is_some_and(|announced| announced != *size) => Content::Partial,
@@ -104,6 +116,10 @@ impl Drop for Tap {
                 ended,
                 status,
             });
-        });
+        };
+        match is_slow {
+            true => drop(runtime.spawn_blocking(note)),
+            false => drop(runtime.spawn(async { note() })),
+        }
     }
 }

@@ -46,7 +46,11 @@ impl Entries {
     }
 
     pub fn into_canonical(mut self, domain: &str, fields: Fields) -> Canonical {
-        Canonical { digest: Some(self.digest(domain)), fields, members: Members::of(self.sorted()) }
+        Canonical {
+            digest: Some(self.digest(domain)),
+            fields,
+            members: Members::of_form(&mut self),
+        }
     }
 
     pub fn digest(&mut self, domain: &str) -> ByScheme<Digest> {

@@ -44,6 +44,6 @@ pub use self::{
     question::{LookupInput, Question},
     reading::{ParsedBody, ReadError, Reading, read_body},
     router::{Matched, Route, Routes},
-    values::{cookies, site},
+    values::{client_address, cookies, site},
     write::{Note, Realm, ReferenceLink, Write},
 };

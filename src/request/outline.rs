@@ -27,6 +27,8 @@ pub struct Members {
     names: Vec<u8>,
     /// Where each name ends.
     parts: Vec<(usize, u32)>,
+    /// Any text parses as a form or a query, so their names may be values.
+    is_form: bool,
 }
 
 /// A request's parts, and the secret for their digests.
@@ -39,8 +41,8 @@ pub struct Outline {
 impl Members {
     /// Empty if there are too many.
     pub(super) fn of<'a>(members: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Self {
-        let (mut all, mut last) =
-            (Self { names: Vec::with_capacity(128), parts: Vec::with_capacity(16) }, None);
+        let (names, parts) = (Vec::with_capacity(128), Vec::with_capacity(16));
+        let (mut all, mut last) = (Self { names, parts, is_form: false }, None);
         for (name, value) in members {
             match all.parts.last_mut().filter(|_| last == Some(name)) {
                 Some((_, checksum)) => *checksum = checksum.rotate_left(7) ^ crc32fast::hash(value),
@@ -52,6 +54,18 @@ impl Members {
             last = Some(name);
         }
         all
+    }
+
+    pub(super) fn of_form(entries: &mut Entries) -> Self {
+        Self { is_form: true, ..Self::of(entries.sorted()) }
+    }
+
+    /// `None` for what may be a value: JSON that was sent as a form, or a bare token in a query.
+    fn shown<'n>(&self, name: &'n [u8], checksum: u32) -> Option<&'n str> {
+        let text = str::from_utf8(name).ok().filter(|it| (1..MAX_NAME).contains(&it.len()))?;
+        let is_word = text.chars().all(|it| it.is_alphanumeric() || "_-.[]$:".contains(it));
+        let is_bare_token = checksum == crc32fast::hash(b"") && text.contains(char::is_numeric);
+        (!self.is_form || (is_word && !is_bare_token)).then_some(text)
     }
 
     fn push(&mut self, name: &[u8], value: &[u8]) {
@@ -83,7 +97,7 @@ impl Outline {
             let compared = form::pairs(text.as_bytes())
                 .filter(|(name, _)| !form::is_ignored(name, &compare.ignore_query));
             compared.for_each(|(name, value)| entries.push(&name, &value));
-            query = Members::of(entries.sorted());
+            query = Members::of_form(&mut entries);
             if query.parts.is_empty() && !entries.is_empty() {
                 query.push(b"", &entries.digest("query").current.0);
             }
@@ -104,11 +118,16 @@ impl Outline {
         let (first, _) = first.strip_prefix(&self.check())?.as_chunks::<4>();
         let area = |is_query| if is_query { "query" } else { "body" };
         let mut names = BTreeSet::new();
-        for (is_query, name, _) in self.parts().filter(|(.., digest)| !first.contains(digest)) {
-            names.insert(match name {
-                b"" => area(is_query).into(),
-                name => format!("{}.{}", area(is_query), String::from_utf8_lossy(name)),
-            });
+        for (is_query, name, checksum, digest) in self.parts() {
+            // Of a first request that was not taken apart, no part is known to have changed.
+            let whole = self.digest(is_query, b"", 0);
+            let is_listed = first.iter().all(|it| it[..2] != whole[..2]);
+            let members = if is_query { &self.query } else { &self.body };
+            let name = members.shown(name, checksum).filter(|_| is_listed);
+            let area = area(is_query);
+            if !first.contains(&digest) {
+                names.insert(name.map_or(area.into(), |name| format!("{area}.{name}")));
+            }
         }
         // A part that only the first request had cannot be named.
         let own: Vec<_> = self.parts().map(|(.., digest)| digest).collect();
@@ -119,17 +138,21 @@ impl Outline {
         Some(names.into_iter().collect())
     }
 
-    fn parts(&self) -> impl Iterator<Item = (bool, &[u8], [u8; 4])> {
+    fn parts(&self) -> impl Iterator<Item = (bool, &[u8], u32, [u8; 4])> {
         let [body, query] = [(false, &self.body), (true, &self.query)]
             .map(|(is_query, it)| it.iter().map(move |part| (is_query, part)));
         body.chain(query).map(|(is_query, (name, checksum))| {
-            let mut hasher = SipHasher13::new_with_key(&self.secret);
-            hasher.write(name);
-            let [a, b, ..] = hasher.finish().to_le_bytes();
-            hasher.write(&checksum.to_le_bytes());
-            let [_, _, c, d, ..] = hasher.finish().to_le_bytes();
-            (is_query, name, [if is_query { a | IS_QUERY } else { a & !IS_QUERY }, b, c, d])
+            (is_query, name, checksum, self.digest(is_query, name, checksum))
         })
+    }
+
+    fn digest(&self, is_query: bool, name: &[u8], checksum: u32) -> [u8; 4] {
+        let mut hasher = SipHasher13::new_with_key(&self.secret);
+        hasher.write(name);
+        let [a, b, ..] = hasher.finish().to_le_bytes();
+        hasher.write(&checksum.to_le_bytes());
+        let [_, _, c, d, ..] = hasher.finish().to_le_bytes();
+        [if is_query { a | IS_QUERY } else { a & !IS_QUERY }, b, c, d]
     }
 
     fn check(&self) -> [u8; 2] {

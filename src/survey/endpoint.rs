@@ -6,7 +6,7 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
 use super::{Earlier, Observed, Verdict, sighting::Sighting};
-use crate::policy::Statuses;
+use crate::policy::{NamedBy, Statuses};
 
 /// Of each kind, for each endpoint.
 const MAX_NAMES: usize = 32;
@@ -102,7 +102,8 @@ impl Endpoint {
         earlier: &mut Earlier,
     ) {
         let gap = this.started.max(earlier.started) - this.started.min(earlier.started);
-        let is_overlap = this.started < earlier.ended;
+        // Two writes can be noted in another order than they ended in.
+        let is_overlap = this.started < earlier.ended && earlier.started < this.ended;
         let has_failed = !is_overlap && earlier.status.is_none_or(|it| it.is_server_error());
         let millis = gap.as_millis() as u64;
         self.repeats += 1;
@@ -110,33 +111,48 @@ impl Endpoint {
         self.after_failure += u64::from(has_failed);
         *self.gaps.entry(round_up(millis)).or_default() += 1;
 
-        let response = &this.route.policy.response;
+        let policy = &this.route.policy;
         let is_listed = |list| earlier.status.is_some_and(|status| Statuses::contain(list, status));
-        let was_released = is_listed(&response.release) && !is_listed(&response.unknown);
+        let was_held = !is_overlap && is_listed(&policy.response.unknown);
+        let was_released = !is_overlap && !was_held && is_listed(&policy.response.release);
         let may_have_acted = has_failed && earlier.status != Some(StatusCode::SERVICE_UNAVAILABLE);
-        let is_new_caller = sighting.caller != earlier.caller;
-        self.with_new_credentials += u64::from(is_new_caller);
+        let is_same = sighting.digest == earlier.digest;
+        let has_other_credentials = sighting.caller != earlier.caller;
+        // Another request from another caller is no retry. The two have only picked the same key.
+        if has_other_credentials && !is_same {
+            return;
+        }
+        let is_new_caller = has_other_credentials && policy.caller.named_by == NamedBy::Credentials;
+        self.with_new_credentials += u64::from(has_other_credentials);
         self.would_run_twice +=
-            u64::from((is_new_caller && !was_released) || (was_released && may_have_acted));
+            u64::from(if was_released { may_have_acted } else { is_new_caller });
         if !sighting.is_keyed {
             let was_refused = !is_overlap && earlier.status.is_some_and(|it| it.is_client_error());
             earlier.series += u32::from(!is_overlap && !has_failed && !was_refused);
             let is_polling = earlier.series >= SERIES;
+            // A second repeat of a success may be the start of a series, as may a short poll.
+            let is_retry = is_overlap || has_failed || (gap <= QUICK && earlier.series <= 1);
             self.keyless_repeats += 1;
             self.likely_polling += u64::from(is_polling);
-            if !is_polling && (is_overlap || has_failed || gap <= QUICK) {
+            if is_retry && !is_polling && sighting.visitor == earlier.visitor {
                 self.likely_retries += 1;
                 self.longest_retry_gap_ms = self.longest_retry_gap_ms.max(millis);
             }
-        } else if sighting.digest != earlier.digest {
+        } else if !is_same {
             let names = sighting.outline.as_ref().and_then(|it| it.differences(&earlier.parts));
-            for name in names.filter(|names| !names.is_empty()).unwrap_or(vec!["body".into()]) {
+            // With every part the same, what is left is the compared headers and cookies.
+            let rest = if names.is_some() { "headers" } else { "body" };
+            for name in names.filter(|names| !names.is_empty()).unwrap_or(vec![rest.into()]) {
                 add_to(&mut self.differs, &name, 1);
             }
-            add_to(&mut self.would_refuse, "key_reused", (!is_new_caller && !was_released).into());
-        } else if is_overlap && !is_new_caller && this.route.policy.wait.is_zero() {
-            add_to(&mut self.would_refuse, "in_progress", 1);
         }
+        let refusal = match () {
+            () if !sighting.is_guarded || is_new_caller || was_released => None,
+            () if !is_same => Some("key_reused"),
+            () if was_held => Some("outcome_unknown"),
+            () => (is_overlap && policy.wait.is_zero()).then_some("in_progress"),
+        };
+        refusal.iter().for_each(|code| add_to(&mut self.would_refuse, code, 1));
     }
 }
 

@@ -56,6 +56,7 @@ struct Earlier {
     series: u32,
     /// Of the first.
     caller: CallerId,
+    visitor: Option<ShortDigest>,
     digest: Digest,
     parts: Box<[u8]>,
 }
@@ -80,10 +81,8 @@ impl Survey {
     pub fn note(&self, observed: &Observed) {
         let sighting = Sighting::new(observed, &self.probes, self.secret);
         let State { endpoints, recent, missed } = &mut *lock(&self.state);
-        let Some(endpoint) =
-            paths::find(endpoints, &sighting.endpoint, observed.route.pattern.is_none())
-        else {
-            *missed += 1;
+        let may_fold = observed.route.pattern.is_none();
+        let Some(endpoint) = paths::find(endpoints, &sighting.endpoint, may_fold, missed) else {
             return;
         };
         endpoint.add(&sighting.endpoint);
@@ -106,6 +105,7 @@ impl Survey {
                 status,
                 series: 0,
                 caller: sighting.caller,
+                visitor: sighting.visitor,
                 digest: sighting.digest,
                 parts,
             },
@@ -113,13 +113,11 @@ impl Survey {
     }
 
     pub fn report(&self) -> Report {
-        let state = lock(&self.state);
-        let endpoints = state.endpoints.values().cloned().collect();
-        Report::merge([Report {
-            seconds: self.started.elapsed().as_secs(),
-            missed: state.missed,
-            endpoints,
-        }])
+        let (endpoints, missed) = {
+            let state = lock(&self.state);
+            (state.endpoints.values().cloned().collect(), state.missed)
+        };
+        Report::merge([Report { seconds: self.started.elapsed().as_secs(), missed, endpoints }])
     }
 }
 

@@ -21,40 +21,68 @@ pub fn pattern(method: &Method, path: &str) -> String {
     join(method.as_str(), words) + if segments.len() > MAX_SEGMENTS { "/{*rest}" } else { "" }
 }
 
-/// The counts that a write goes to. `None` at the limit.
+/// The counts that a write goes to. At the limit, either it or another is added to `missed`.
 pub fn find<'e>(
     all: &'e mut BTreeMap<String, Endpoint>,
     seen: &Endpoint,
     may_fold: bool,
+    missed: &mut u64,
 ) -> Option<&'e mut Endpoint> {
     if all.contains_key(&seen.endpoint) {
         return all.get_mut(&seen.endpoint);
     }
     let count = seen.pattern.matches('/').count();
-    for index in (1..count).filter(|_| may_fold) {
-        let Some(folded) = fold(seen, index) else { continue };
-        if all.contains_key(&folded.endpoint) && all[&folded.endpoint].traits.contains_key(FOLDED) {
-            return all.get_mut(&folded.endpoint);
-        }
-        let is_sibling =
-            |it: &Endpoint| fold(it, index).is_some_and(|it| it.endpoint == folded.endpoint);
-        // Once it is full, each new path would search it in vain.
-        if all.len() < MAX_ENDPOINTS
-            && all.values().filter(|it| is_sibling(it)).count()
-                >= SIBLINGS[usize::from(index + 1 == count)]
-        {
-            let siblings: Vec<_> = all.extract_if(.., |_, it| is_sibling(it)).collect();
-            let merged = all.entry(folded.endpoint.clone()).or_insert(folded);
-            merged.traits.insert(FOLDED.into(), 1);
-            siblings.iter().for_each(|(_, sibling)| merged.add(sibling));
-            return Some(merged);
-        }
+    let folds: Vec<_> =
+        (1..count).filter(|_| may_fold).filter_map(|at| Some((at, fold(seen, at)?))).collect();
+    let is_known = |it: &Endpoint| all.get(&it.endpoint).is_some_and(Endpoint::has_named_ids);
+    if let Some((_, folded)) = folds.iter().find(|(_, it)| is_known(it)) {
+        return all.get_mut(&folded.endpoint);
     }
-    (all.len() < MAX_ENDPOINTS).then(|| all.entry(seen.endpoint.clone()).or_insert(seen.blank()))
+    let mut siblings = vec![0; count];
+    for index in all.values().filter_map(|it| only_difference(it, seen)) {
+        siblings[index] += 1;
+    }
+    let is_name = |at: usize| siblings[at] >= SIBLINGS[usize::from(at + 1 == count)];
+    if let Some((index, folded)) = folds.into_iter().find(|(at, _)| is_name(*at)) {
+        let is_sibling = |it: &Endpoint| only_difference(it, seen) == Some(index);
+        let siblings: Vec<_> = all.extract_if(.., |_, it| is_sibling(it)).collect();
+        let merged = all.entry(folded.endpoint.clone()).or_insert(folded);
+        merged.traits.insert(FOLDED.into(), 1);
+        siblings.iter().for_each(|(_, sibling)| merged.add(sibling));
+        return Some(merged);
+    }
+    if all.len() >= MAX_ENDPOINTS {
+        // Or a scanner's one-off paths would keep out every endpoint that comes after them.
+        *missed += 1;
+        all.extract_if(.., |_, it| it.writes == 1).next()?;
+    }
+    Some(all.entry(seen.endpoint.clone()).or_insert(seen.blank()))
 }
 
 /// The trait of an endpoint whose parameter stands for words too.
 const FOLDED: &str = "named_ids";
+
+impl Endpoint {
+    pub(super) fn has_named_ids(&self) -> bool {
+        self.traits.contains_key(FOLDED)
+    }
+}
+
+/// The place of the one word in which two endpoints differ.
+fn only_difference(known: &Endpoint, seen: &Endpoint) -> Option<usize> {
+    let [mut known_words, mut words] = [known, seen].map(|it| it.pattern.split('/'));
+    (known_words.next() == words.next() && known.operation == seen.operation).then_some(())?;
+    let (mut found, mut index) = (None, 0);
+    loop {
+        match (known_words.next(), words.next()) {
+            (None, None) => return found,
+            (Some(a), Some(b)) if a == b => {}
+            (Some(a), Some(_)) if found.is_none() && !a.starts_with('{') => found = Some(index),
+            _ => return None,
+        }
+        index += 1;
+    }
+}
 
 /// With one more word as a parameter. A word beside a parameter names a kind of thing.
 fn fold(endpoint: &Endpoint, index: usize) -> Option<Endpoint> {
@@ -94,13 +122,19 @@ fn is_id(word: &str) -> bool {
     let is_hex = word.len() >= 12 && word.bytes().all(|it| it.is_ascii_hexdigit() || it == b'-');
     let capitals = word.bytes().filter(u8::is_ascii_uppercase).count();
     let is_random = word.len() >= 12 && capitals * 3 > word.len();
+    // Like `cus_NffrFeUf`.
+    let has_prefix = word.split_once('_').is_some_and(|(prefix, rest)| {
+        prefix.len() <= 4 && rest.len() >= 6 && (digits > 0 || capitals > 1)
+    });
     let ends_in_a_number =
         word.rsplit(['-', '_']).next().is_some_and(|it| it.parse::<u64>().is_ok());
     !is_plain
         || word.len() > 48
         || is_hex
         || is_random
-        || (!is_version && (digits >= 3 || ends_in_a_number || (digits == 2 && word.len() >= 8)))
+        || has_prefix
+        || (!is_version && (digits >= 3 || ends_in_a_number))
+        || (!is_version && digits == 2 && !(4..8).contains(&word.len()))
 }
 
 #[cfg(test)]
@@ -113,10 +147,22 @@ mod tests {
             ("/v1/orders/7/items/ord_8Kx2mQ9a", "/v1/orders/{id}/items/{id2}"),
             ("/oauth2/v2beta1/s3/index.php", "/oauth2/v2beta1/s3/index.php"),
             ("/u/a%40b.test/0f8fad5b-d9cb-469f-a165-70867728950e/INV-17", "/u/{id}/{id2}/{id3}"),
+            ("/customers/cus_NffrFeUf/add_item/A17", "/customers/{id}/add_item/{id2}"),
             ("/", "/"),
         ] {
             assert_eq!(pattern(&Method::POST, path), format!("POST {expected}"));
         }
+    }
+
+    #[test]
+    fn one_off_paths_do_not_keep_out_later_endpoints() {
+        let (mut all, mut missed) = (BTreeMap::new(), 0);
+        let noise = (0..2 * MAX_ENDPOINTS).map(|it| format!("POST /noise{it}"));
+        for pattern in noise.chain(["POST /orders".into(), "POST /orders".into()]) {
+            let seen = Endpoint { writes: 1, ..Endpoint::new(pattern, None, None) };
+            find(&mut all, &seen, true, &mut missed).unwrap().add(&seen);
+        }
+        assert_eq!((all.len(), missed, all["POST /orders"].writes), (MAX_ENDPOINTS, 1001, 2));
     }
 
     #[test]
@@ -127,7 +173,7 @@ mod tests {
                 writes: 1,
                 ..Endpoint::new(format!("POST /users/{letter}/follow"), None, None)
             };
-            find(&mut all, &seen, true).unwrap().add(&seen);
+            find(&mut all, &seen, true, &mut 0).unwrap().add(&seen);
         }
         assert_eq!(
             all.iter().map(|(name, it)| (&**name, it.writes)).collect::<Vec<_>>(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{
     HeaderName, Method, StatusCode,
-    header::{ACCEPT, CONTENT_TYPE},
+    header::{ACCEPT, CONTENT_TYPE, USER_AGENT},
     request::Parts,
 };
 use tokio::time::Instant;
@@ -18,11 +18,14 @@ use crate::{
     },
     policy::{BodyComparison, KNOWN, Statuses},
     request::{
-        Caller, Format, Key, Operation, Outline, ParsedBody, Route, Routes, cookies, read_body,
+        Caller, Format, Key, Operation, Outline, ParsedBody, Route, Routes, Scope, client_address,
+        cookies, query_digest, read_body, site,
     },
 };
 
 const MAX_OPERATION: usize = 100;
+/// The endings of fields that may name a write.
+const REFERENCES: [&str; 4] = ["reference", "ref", "externalid", "idempotencykey"];
 /// Headers that only senders of webhooks set.
 const WEBHOOK_HEADERS: [&str; 9] = [
     "stripe-signature",
@@ -62,7 +65,11 @@ pub(super) struct Sighting {
     /// Equal for a write and its repeats.
     pub identity: Option<ShortDigest>,
     pub is_keyed: bool,
+    /// Whether its route would guard it, if it enforced.
+    pub is_guarded: bool,
     pub caller: CallerId,
+    /// The browser and the address of an anonymous caller, which may be all that tells two apart.
+    pub visitor: Option<ShortDigest>,
     pub digest: Digest,
     pub outline: Option<Outline>,
 }
@@ -87,32 +94,32 @@ impl Sighting {
         let in_body = || body.as_ref().map_or(Ok(None), |body| Key::from_body(body, policy));
         let key = Key::from_headers(&head.headers, &policy.key)
             .and_then(|key| key.map_or_else(in_body, |key| Ok(Some(key))));
-        add_to(&mut endpoint.would_refuse, "key_invalid", key.is_err().into());
-        add_to(
-            &mut endpoint.would_refuse,
-            "key_required",
-            (policy.key.required && key == Ok(None)).into(),
-        );
-        add_to(
-            &mut endpoint.would_refuse,
-            "body_too_large",
-            (observed.size > policy.max_body.0).into(),
-        );
+        let lets_pass = body.as_ref().is_some_and(|body| {
+            route.lets_pass(&head.uri, &head.headers, body, matches!(key, Ok(Some(_))))
+        });
+        let refusal = match &key {
+            Err(_) => Some("key_invalid"),
+            _ if lets_pass => None,
+            Ok(None) if policy.key.required => Some("key_required"),
+            Ok(None) if policy.dedupe_by.is_none() && policy.key.field.is_none() => None,
+            Ok(_) => (observed.size > policy.max_body.0).then_some("body_too_large"),
+        };
+        refusal.iter().for_each(|code| add_to(&mut endpoint.would_refuse, code, 1));
         let key = key.ok().flatten();
+        let is_guarded =
+            refusal.is_none() && !lets_pass && (key.is_some() || policy.dedupe_by.is_some());
+        let is_in_doubt = |status| Statuses::contain(&policy.response.unknown, status);
         endpoint.keyed = key.is_some().into();
-        endpoint.would_hold = observed
-            .status
-            .is_some_and(|it| Statuses::contain(&policy.response.unknown, it))
-            .into();
+        endpoint.would_hold = (is_guarded && observed.status.is_some_and(is_in_doubt)).into();
         let caller = Caller::by_credentials(&policy.caller, &head.headers);
         add_traits(&mut endpoint, observed, body.as_ref(), caller);
 
         let outline =
             body.as_ref().map(|body| Outline::new(secret, &policy.compare, &head.uri, body));
         let mut digest = Hasher::new("sighting");
-        digest.field(secret).field(
-            crate::request::query_digest(&head.uri, &policy.compare).unwrap_or(Digest([0; 32])).0,
-        );
+        let query = query_digest(&head.uri, &policy.compare);
+        digest.field(secret).field(query.unwrap_or(Digest([0; 32])).0);
+        Scope::new(&policy.compare, caller.is_anonymous).hash(&head.headers, &mut digest);
         match (&body, content) {
             _ if key.is_some() && policy.compare.body == BodyComparison::Ignore => {}
             (Some(body), _) => _ = digest.field(body.current.digest.0),
@@ -128,14 +135,32 @@ impl Sighting {
         match &key {
             Some(key) => _ = identity.field(key.as_bytes()),
             None => {
-                crate::request::Scope::new(&policy.compare, caller.is_anonymous)
-                    .hash(&head.headers, identity.field(caller.id.0).field(digest.0));
-                identity.field(crate::request::site(&head.headers));
+                identity.field(caller.id.0).field(digest.0).field(site(&head.headers));
+                // Credentials that the route does not list yet still tell callers apart.
+                for name in endpoint.traits.keys().filter_map(|it| it.strip_prefix("header.")) {
+                    head.headers.get_all(name).iter().for_each(|it| _ = identity.field(it));
+                }
             }
         }
         let identity =
             (!matches!(content, Content::Partial)).then(|| ShortDigest(identity.finish().short()));
-        Self { endpoint, identity, is_keyed: key.is_some(), caller: caller.id, digest, outline }
+        let visitor = caller.is_anonymous.then(|| {
+            let agent = head.headers.get(USER_AGENT).map_or(&[][..], |it| it.as_bytes());
+            let mut hasher = Hasher::new("visitor");
+            hasher.field(secret).field(agent).field(client_address(&head.headers));
+            ShortDigest(hasher.finish().short())
+        });
+        let is_keyed = key.is_some();
+        Self {
+            endpoint,
+            identity,
+            is_keyed,
+            is_guarded,
+            caller: caller.id,
+            visitor,
+            digest,
+            outline,
+        }
     }
 }
 
@@ -196,7 +221,8 @@ fn add_traits(
     };
     let members = body.into_iter().flat_map(|body| body.current.members.iter());
     let fields = members.filter_map(|(name, _)| {
-        named("field", name, &["reference", "ref", "externalid", "idempotencykey"])
+        let is_link = name.to_ascii_lowercase().ends_with(b"href");
+        named("field", name, &REFERENCES).filter(|_| !is_link && !name.ends_with(b"preference"))
     });
     let is_new = |name: &&HeaderName| {
         route.policy.caller.headers.iter().all(|it| it.0 != *name) && !headers::is_hop_by_hop(name)

@@ -87,6 +87,7 @@ const record = (id) => `records/${encodeURIComponent(id)}`;
  * @property {number} repeats
  * @property {number} while_running
  * @property {number} after_failure
+ * @property {number} with_new_credentials
  * @property {number | null} median_gap_ms
  * @property {Record<string, number>} would_refuse
  * @property {number} would_hold
@@ -94,7 +95,7 @@ const record = (id) => `records/${encodeURIComponent(id)}`;
  * @property {string} advice
  */
 
-/** @returns {Promise<{seconds: number, endpoints: Endpoint[]}>} */
+/** @returns {Promise<{seconds: number, missed: number, endpoints: Endpoint[]}>} */
 export const report = () => call("GET", "report");
 
 /** @returns {Promise<{namespace: string, routes: Route[]}>} */
