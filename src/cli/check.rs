@@ -122,6 +122,10 @@ fn mismatches(routes: &Routes, api: &Api) -> Vec<String> {
                 .extend(is_write.then(|| format!("{}: the API has no such write", route.label)));
             continue;
         };
+        let target = route.policy.recovery.lookup.as_ref().map(|it| it.get.to_string());
+        for name in api.unknown_filters(&target.unwrap_or_default()) {
+            warnings.push(format!("{}: the API's lookup has no parameter \"{name}\"", route.label));
+        }
         let compare = &route.policy.compare;
         let is_lacking = |field: &&FieldPattern| {
             operations.iter().all(|it| it.lacks(field, compare.ignore_name_case))

@@ -64,7 +64,7 @@ pub fn run(
                 .map_or(Ok("nothing; this request has no lookup".into()), |it| ask(&it, sources))?,
         );
     }
-    lines.0.iter().try_for_each(|(topic, text)| writeln!(out, "{topic:11}{}", printable(text)))?;
+    lines.0.iter().try_for_each(|(topic, text)| writeln!(out, "{topic:12}{}", printable(text)))?;
     Ok(())
 }
 

@@ -163,7 +163,7 @@ fn from_api(operation: &Operation<'_>) -> Draft {
         (false, false) => {}
     }
     if let Some(field) = operation.searchable_field() {
-        lines.extend(reference(field, &path));
+        lines.extend(reference(field, &path, &operation.first_item()));
     }
     Draft { pattern: operation.pattern.clone(), when: None, lines }
 }
@@ -210,7 +210,7 @@ fn from_report(endpoint: &Endpoint) -> Vec<Draft> {
         Some(field) if field.to_lowercase().contains("idempot") => {
             lines.push(format!("key.field = {}", quote(field)))
         }
-        Some(field) => lines.extend(reference(field, &endpoint.pattern)),
+        Some(field) => lines.extend(reference(field, &endpoint.pattern, "0")),
         None => {}
     }
     if moves_money(&pattern) && preset.is_none() {
@@ -261,7 +261,8 @@ fn by_request(endpoint: &Endpoint) -> Vec<String> {
 }
 
 /// What could be made of a field that names the write.
-fn reference(field: &str, pattern: &str) -> [String; 3] {
+fn reference(field: &str, pattern: &str, select: &str) -> [String; 3] {
+    let select = quote(select);
     let path = pattern.split_once(' ').map_or(pattern, |(_, path)| path).replace('{', "{path.");
     [
         format!(
@@ -269,7 +270,7 @@ fn reference(field: &str, pattern: &str) -> [String; 3] {
         ),
         format!("# dedupe_by = {}", list(&[field])),
         format!(
-            "# recovery.lookup = {{ get = \"{path}?{field}={{body.{field}}}\", select = \"0\", verify = {{ {field} = \"{{body.{field}}}\" }} }}"
+            "# recovery.lookup = {{ get = \"{path}?{field}={{body.{field}}}\", select = {select}, verify = {{ {field} = \"{{body.{field}}}\" }} }}"
         ),
     ]
 }

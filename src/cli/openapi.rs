@@ -67,6 +67,41 @@ impl Api {
         })
     }
 
+    /// The parameters of a lookup's target that the API's GET of that path does not declare.
+    pub fn unknown_filters<'t>(&self, target: &'t str) -> Vec<&'t str> {
+        let (wanted, query) = target.split_once('?').unwrap_or((target, ""));
+        let shape = |path: &str| {
+            let words = path.split('/').filter(|it| !it.is_empty());
+            words
+                .map(|it| if it.contains('{') { String::new() } else { it.into() })
+                .collect::<Vec<_>>()
+        };
+        let read = self.0["paths"].as_object().into_iter().flatten().find_map(|(path, item)| {
+            let item = self.resolve(item);
+            let get = item.get("get")?;
+            let whole = format!("{}/{path}", self.base([get, item]));
+            (shape(&whole) == shape(wanted)).then_some([get, item])
+        });
+        let Some(read) = read else { return Vec::new() };
+        // `filter[ref]` is declared as itself, or as the object `filter`.
+        let is_declared = |name: &str| {
+            let outer = name.split('[').next().unwrap_or(name);
+            self.parameters(read, "query").any(|it| it["name"] == name || it["name"] == outer)
+        };
+        let names = query.split('&').filter_map(|it| Some(it.split_once('=')?.0));
+        names.filter(|it| !it.contains(['{', '%']) && !is_declared(it)).collect()
+    }
+
+    /// Those of an operation and of its path.
+    fn parameters<'a>(
+        &'a self,
+        owners: [&'a Value; 2],
+        place: &'static str,
+    ) -> impl Iterator<Item = &'a Value> + use<'a> {
+        let lists = owners.into_iter().filter_map(|it| it["parameters"].as_array());
+        lists.flatten().map(|it| self.resolve(it)).filter(move |it| it["in"] == place)
+    }
+
     /// The names of the API keys that are sent in a `header` or a `cookie`.
     pub fn credentials(&self, place: &str) -> Vec<&str> {
         let is_key = |it: &&Value| it["type"] == "apiKey" && it["in"] == place;
@@ -173,6 +208,20 @@ impl<'a> Operation<'a> {
             .filter(|_| self.pattern.method == Method::POST && !self.path.contains('{'))
     }
 
+    /// Where the first item is in the reply to a GET of the same path, as a `select`.
+    pub fn first_item(&self) -> String {
+        let reply = self.api.resolve(&self.item["get"]["responses"]["200"]);
+        let contents = reply["content"].as_object().into_iter().flat_map(|it| it.values());
+        let schemas = contents.chain([reply]).filter_map(|it| it.get("schema")).collect();
+        let members =
+            self.api.parts(schemas).into_iter().filter_map(|it| it["properties"].as_object());
+        let mut lists = members.flatten().filter(|(name, schema)| {
+            self.api.resolve(schema)["type"] == "array"
+                && !["errors", "links", "warnings"].contains(&name.as_str())
+        });
+        lists.next().map_or("0".into(), |(name, _)| format!("{name}.0"))
+    }
+
     /// Whether the body is described, and certainly has no such field.
     pub fn lacks(&self, field: &FieldPattern, ignore_case: bool) -> bool {
         let mut schemas = self.body();
@@ -250,13 +299,7 @@ impl<'a> Operation<'a> {
         spec: &'a Value,
         place: &'static str,
     ) -> impl Iterator<Item = &'a Value> + use<'a> {
-        let (api, lists) = (self.api, [spec, self.item].map(|it| it["parameters"].as_array()));
-        lists
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|it| api.resolve(it))
-            .filter(move |it| it["in"] == place)
+        self.api.parameters([spec, self.item], place)
     }
 }
 

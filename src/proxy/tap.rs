@@ -119,7 +119,8 @@ impl Drop for Tap {
         };
         match is_slow {
             true => drop(runtime.spawn_blocking(note)),
-            false => drop(runtime.spawn(async { note() })),
+            // At once, or a quick retry could be noted before the try that it follows.
+            false => note(),
         }
     }
 }

@@ -288,3 +288,10 @@ fn only_its_owner_changes_a_running_record() {
         assert_eq!(running().apply(event), Err(conflict));
     }
 }
+
+#[test]
+fn the_parts_of_a_request_are_pinned() {
+    let mut record = running();
+    record.meta.fingerprint.parts = bytes("c0de 01020304");
+    assert_pinned(record, 2, &format!("72 09 06 c0de01020304 00 {META} {} 00", "06".repeat(16)));
+}

@@ -195,6 +195,9 @@ fn announce(app: &App, is_default_store: bool) {
             described.push(callers);
         }
     }
+    if app.proxy.routes.load().iter().any(|route| route.policy.mode == Mode::Observe) {
+        info!("writes in observe mode are not guarded; `idemproxy report` shows their duplicates");
+    }
     if is_default_store && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
         warn!(
             "the default embedded store is in use under Kubernetes: replicas do not share it, and \

@@ -5,18 +5,19 @@ use serde::{Deserialize, Serialize};
 
 use super::Endpoint;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+/// In the order in which they need attention.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    #[default]
-    NoRepeats,
+    Retries,
+    KeysReused,
+    Unclear,
+    Keyed,
+    Polling,
     /// A GraphQL query, or an operation that is named like a read.
     Read,
-    Keyed,
-    KeysReused,
-    Retries,
-    Polling,
-    Unclear,
+    #[default]
+    NoRepeats,
 }
 
 impl Endpoint {

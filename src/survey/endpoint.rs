@@ -102,9 +102,10 @@ impl Endpoint {
         earlier: &mut Earlier,
     ) {
         let gap = this.started.max(earlier.started) - this.started.min(earlier.started);
-        // Two writes can be noted in another order than they ended in.
+        // A large write is read on another thread, and so may be noted after its own retry.
         let is_overlap = this.started < earlier.ended && earlier.started < this.ended;
-        let has_failed = !is_overlap && earlier.status.is_none_or(|it| it.is_server_error());
+        let previous = if this.started < earlier.started { this.status } else { earlier.status };
+        let has_failed = !is_overlap && previous.is_none_or(|it| it.is_server_error());
         let millis = gap.as_millis() as u64;
         self.repeats += 1;
         self.while_running += u64::from(is_overlap);
@@ -112,10 +113,10 @@ impl Endpoint {
         *self.gaps.entry(round_up(millis)).or_default() += 1;
 
         let policy = &this.route.policy;
-        let is_listed = |list| earlier.status.is_some_and(|status| Statuses::contain(list, status));
+        let is_listed = |list| previous.is_some_and(|status| Statuses::contain(list, status));
         let was_held = !is_overlap && is_listed(&policy.response.unknown);
         let was_released = !is_overlap && !was_held && is_listed(&policy.response.release);
-        let may_have_acted = has_failed && earlier.status != Some(StatusCode::SERVICE_UNAVAILABLE);
+        let may_have_acted = has_failed && previous != Some(StatusCode::SERVICE_UNAVAILABLE);
         let is_same = sighting.digest == earlier.digest;
         let has_other_credentials = sighting.caller != earlier.caller;
         // Another request from another caller is no retry. The two have only picked the same key.
@@ -127,7 +128,7 @@ impl Endpoint {
         self.would_run_twice +=
             u64::from(if was_released { may_have_acted } else { is_new_caller });
         if !sighting.is_keyed {
-            let was_refused = !is_overlap && earlier.status.is_some_and(|it| it.is_client_error());
+            let was_refused = !is_overlap && previous.is_some_and(|it| it.is_client_error());
             earlier.series += u32::from(!is_overlap && !has_failed && !was_refused);
             let is_polling = earlier.series >= SERIES;
             // A second repeat of a success may be the start of a series, as may a short poll.

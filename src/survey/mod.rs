@@ -6,7 +6,7 @@ mod endpoint;
 mod paths;
 mod sighting;
 
-use std::{collections::BTreeMap, sync::Mutex, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Mutex, time::Duration};
 
 use hashlink::LruCache;
 use http::StatusCode;
@@ -67,7 +67,7 @@ pub struct Report {
     pub seconds: u64,
     /// Writes to endpoints beyond the limit.
     pub missed: u64,
-    /// The most repeats first.
+    /// Those that need attention first.
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -93,7 +93,9 @@ impl Survey {
         };
         if let Some(earlier) = recent.get_mut(&identity).filter(is_near) {
             endpoint.add_repeat(observed, &sighting, earlier);
-            (earlier.started, earlier.ended, earlier.status) = (started, ended, status);
+            if ended >= earlier.ended {
+                (earlier.started, earlier.ended, earlier.status) = (started, ended, status);
+            }
             return;
         }
         let parts = sighting.outline.as_ref().map(|it| it.digests()[..].into()).unwrap_or_default();
@@ -136,7 +138,54 @@ impl Report {
             }
         }
         all.endpoints = endpoints.into_values().map(Endpoint::judged).collect();
-        all.endpoints.sort_by_key(|it| std::cmp::Reverse((it.repeats, it.writes)));
+        all.endpoints
+            .sort_by_key(|it| (it.repeats == 0, it.verdict, Reverse((it.repeats, it.writes))));
         all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Config, test_routes};
+
+    /// Notes writes to `/orders`, each as its body, the second in which it came and its status.
+    fn survey(writes: impl IntoIterator<Item = (usize, u64, u16)>) -> Survey {
+        let (survey, route) = (Survey::new(Config::probes().unwrap()), test_routes("").default);
+        for (body, second, status) in writes {
+            let started = survey.started + Duration::from_secs(second);
+            survey.note(&Observed {
+                route: route.clone(),
+                head: http::Request::post("/orders").body(()).unwrap().into_parts().0,
+                content: Content::Whole(body.to_string().into()),
+                size: 1,
+                started,
+                ended: started + Duration::from_millis(1),
+                status: status.try_into().ok(),
+            });
+        }
+        survey
+    }
+
+    #[test]
+    fn a_retry_may_be_noted_before_the_try_that_it_follows() {
+        for writes in [[(1, 0, 500), (1, 5, 201)], [(1, 5, 201), (1, 0, 500)]] {
+            let it = &survey(writes).report().endpoints[0];
+            assert_eq!((it.after_failure, it.while_running, it.median_gap_ms), (1, 0, Some(5000)));
+        }
+    }
+
+    #[test]
+    fn a_keyless_repeat_comes_within_ten_minutes_and_a_slow_one_may_be_meant() {
+        let writes = (0..3).flat_map(|body| [0, 600, 1201].map(|second| (body, second, 201)));
+        let it = &survey(writes).report().endpoints[0];
+        assert_eq!((it.repeats, it.verdict), (3, Verdict::Unclear));
+    }
+
+    #[test]
+    fn only_the_latest_writes_are_remembered() {
+        let survey = survey((0..=MAX_REMEMBERED).chain([1, 0]).map(|body| (body, 0, 201)));
+        assert_eq!(lock(&survey.state).recent.len(), MAX_REMEMBERED);
+        assert_eq!(survey.report().endpoints[0].repeats, 1);
     }
 }

@@ -8,6 +8,7 @@
 #[macro_use]
 mod support;
 
+mod adoption;
 mod forwarding;
 mod held;
 mod limits;

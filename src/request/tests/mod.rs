@@ -1,5 +1,6 @@
 mod golden;
 mod graphql;
+mod outline;
 mod properties;
 mod xml;
 

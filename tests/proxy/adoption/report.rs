@@ -1,0 +1,239 @@
+//! The report of observe mode.
+
+use super::*;
+
+#[track_caller]
+fn assert_endpoint(report: &Value, name: &str, expected: Value) {
+    let found = report["endpoints"].as_array().unwrap().iter().find(|it| it["endpoint"] == name);
+    let found = found.unwrap_or_else(|| panic!("no {name} in {report}"));
+    for (member, value) in expected.as_object().unwrap() {
+        assert_eq!(&found[member], value, "{member} of {found}");
+    }
+}
+
+#[test]
+fn ids_are_folded_and_a_repeat_is_the_same_callers_same_request() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    let pay = |id: &str| proxy.keyless().to(&format!("POST /orders/{id}/pay")).bearer("ann");
+    for request in [
+        pay("17"),
+        pay("17").json(r#"{ "amount": 1.0 }"#),
+        pay("17").json(r#"{"amount": 2}"#),
+        pay("17").bearer("bob"),
+        pay("17").header("X-Shop-Token", "cy"),
+        pay("0f8fad5b-d9cb-469f-a165-70867728950e"),
+    ] {
+        request.send().assert_fresh(201);
+    }
+    proxy.request("GET /orders").send();
+    let report = report(&scene, &proxy);
+    assert_eq!(report["endpoints"].as_array().unwrap().len(), 1);
+    let expected = json!({ "writes": 6, "keyed": 0, "repeats": 1, "differs": {} });
+    assert_endpoint(&report, "POST /orders/{id}/pay", expected);
+}
+
+#[test]
+fn one_url_is_split_by_its_operation() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    let post = || proxy.request("POST /api");
+    for try_number in 0..2 {
+        post().body("text/xml", soap("PlaceOrder")).send();
+        post().json(rpc("order.cancel", try_number)).send();
+        post().json(json!({ "query": "mutation { pay(id: 1) { ok } }" })).send();
+        post().json(json!({ "query": "{ orders { id } }" })).send();
+        post().json(json!({ "query": "red mugs" })).send();
+    }
+    let report = report(&scene, &proxy);
+    for operation in [" PlaceOrder", " order.cancel", " pay", " query", ""] {
+        let name = format!("POST /api{operation}");
+        assert_endpoint(&report, &name, json!({ "writes": 2, "repeats": 1 }));
+    }
+    assert_endpoint(&report, "POST /api query", json!({ "verdict": "read" }));
+}
+
+#[test]
+fn only_good_evidence_makes_a_retry() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    let to = |line: &str| proxy.keyless().to(line);
+    for line in ["POST /orders", "POST /getaways", "PUT /settings", "POST /orders/search"] {
+        retry_after_failure(&scene, &to(line), &to(line));
+    }
+    let vote = |agent| to("POST /votes").header("User-Agent", agent);
+    retry_after_failure(&scene, &vote("one browser"), &vote("another"));
+    (0..10).for_each(|_| _ = to("POST /jobs/7/status").send());
+    for job in 0..4 {
+        (0..3).for_each(|_| _ = to(&format!("POST /exports/{job}/check")).send());
+    }
+    let report = report(&scene, &proxy);
+    for (name, verdict) in [
+        ("POST /orders", "retries"),
+        ("POST /getaways", "retries"),
+        ("PUT /settings", "unclear"),
+        ("POST /orders/search", "read"),
+        ("POST /votes", "unclear"),
+        ("POST /jobs/{id}/status", "polling"),
+        ("POST /exports/{id}/check", "unclear"),
+    ] {
+        assert_endpoint(&report, name, json!({ "verdict": verdict }));
+    }
+    assert_eq!(report["endpoints"][0]["verdict"], "retries", "polling must not bury them");
+}
+
+#[test]
+fn it_says_what_enforcing_would_do_and_no_more() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    let keyed = |path: &str| proxy.post("k").to(&format!("POST /{path}"));
+    retry_after_failure(&scene, &keyed("failed"), &keyed("failed"));
+    for request in [
+        keyed("refreshed").bearer("old"),
+        keyed("refreshed").bearer("new"),
+        keyed("shared").bearer("ann"),
+        keyed("shared").bearer("bob").json("{}"),
+        keyed("reused?ts=1"),
+        keyed("reused?ts=2"),
+        proxy.post("k".repeat(300)).to("POST /long"),
+    ] {
+        request.send().assert_fresh(201);
+    }
+    scene.upstream.hold();
+    let slow = [keyed("slow"), keyed("slow"), proxy.keyless(), proxy.keyless()];
+    let slow = slow.map(|it| scene.in_flight(it));
+    scene.upstream.release();
+    slow.into_iter().for_each(|it| _ = it.join().unwrap().unwrap().assert_fresh(201));
+    answer_all(&scene, 502, "{}");
+    for request in [keyed("lost"), keyed("lost"), proxy.keyless().to("POST /bare")] {
+        request.send().assert_fresh(502);
+    }
+
+    let report = report(&scene, &proxy);
+    for (path, expected) in [
+        ("failed", json!({ "after_failure": 1, "would_run_twice": 1, "would_refuse": {} })),
+        ("refreshed", json!({ "with_new_credentials": 1, "would_run_twice": 1 })),
+        ("shared", json!({ "would_run_twice": 0, "differs": {}, "would_refuse": {} })),
+        ("reused", json!({ "differs": { "query.ts": 1 }, "would_refuse": { "key_reused": 1 } })),
+        ("long", json!({ "would_refuse": { "key_invalid": 1 } })),
+        ("slow", json!({ "while_running": 1, "would_refuse": { "in_progress": 1 } })),
+        ("orders", json!({ "while_running": 1, "would_refuse": {} })),
+        ("lost", json!({ "would_run_twice": 0, "would_refuse": { "outcome_unknown": 1 } })),
+        ("bare", json!({ "would_hold": 0 })),
+    ] {
+        assert_endpoint(&report, &format!("POST /{path}"), expected);
+    }
+}
+
+#[test]
+fn a_write_that_was_never_sent_is_not_in_doubt() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    scene.upstream.stop();
+    proxy.post("k").send().assert_error(502, "upstream_unreachable");
+    let report = until_some("the write", || {
+        Some(proxy.admin("GET /report").send().json()).filter(|it| it["endpoints"] != json!([]))
+    });
+    assert_endpoint(&report, "POST /orders", json!({ "writes": 1, "would_hold": 0 }));
+}
+
+#[test]
+fn no_value_is_kept() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    for number in 0..2 {
+        let secret = format!("hush{number}");
+        let request = proxy.post("hush").bearer("hush").header("X-Shop-Token", "hush");
+        let request = request.header("Cookie", "sessionid=hush");
+        let target = format!("POST /users/hush%40example.test/cards?pin={secret}&{secret}");
+        request.clone().to(&target).json(json!({ "reference": secret })).send();
+        request.to("POST /cards").body(FORM, json!({ "card": secret }).to_string()).send();
+    }
+    let report = report(&scene, &proxy);
+    let differs = json!({ "body.reference": 1, "query": 1, "query.pin": 1 });
+    assert_endpoint(&report, "POST /users/{id}/cards", json!({ "differs": differs }));
+    assert!(!report.to_string().contains("hush"), "{report}");
+}
+
+#[test]
+fn the_number_of_endpoints_is_bounded() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    let letters =
+        |number: usize| [1, 26, 676].map(|it| char::from(b'a' + (number / it % 26) as u8));
+    for number in 0..1100 {
+        proxy.keyless().to(&format!("POST /{}", String::from_iter(letters(number)))).send();
+    }
+    (0..2).for_each(|_| _ = proxy.keyless().send());
+    let report = report(&scene, &proxy);
+    assert_eq!(report["endpoints"].as_array().unwrap().len(), 1000);
+    assert_endpoint(&report, "POST /orders", json!({ "repeats": 1 }));
+    let (table, _) = succeeded(proxy.cli(&["report"]));
+    assert_says(&table, &["984 more endpoints had no repeats", "101 writes to further endpoints"]);
+}
+
+#[test]
+fn a_keyless_write_streams_through_whatever_its_size() {
+    let scene = Scene::embedded();
+    let proxy = guard(&scene, "mode = 'observe'\nmax_body = '1KiB'");
+    for filler in ["a", "a", "b"] {
+        proxy.keyless().body("text/plain", filler.repeat(1 << 20)).send().assert_fresh(201);
+        assert_eq!(last_write(&scene).body.len(), 1 << 20);
+    }
+    let expected = json!({ "repeats": 1, "would_refuse": {} });
+    assert_endpoint(&report(&scene, &proxy), "POST /orders", expected);
+}
+
+#[test]
+fn the_reports_of_several_replicas_are_added_up() {
+    let scenes = [Scene::embedded(), Scene::embedded()];
+    let proxies = scenes.each_ref().map(observing);
+    for (scene, proxy) in scenes.iter().zip(&proxies) {
+        retry_after_failure(scene, &proxy.keyless(), &proxy.keyless());
+        report(scene, proxy);
+    }
+    let [a, b] = proxies.each_ref().map(|it| format!("127.0.0.1:{}", it.admin_port));
+    for admins in [&["--admin", &a, "--admin", &b][..], &["--admin", &a, &b, &a]] {
+        let (json, _) = run(&scenes[0], &[&["report", "--json"], admins].concat());
+        let expected = json!({ "writes": 4, "repeats": 2 });
+        assert_endpoint(&serde_json::from_str(&json).unwrap(), "POST /orders", expected);
+    }
+    let (table, _) = run(&scenes[0], &["report", "--admin", &a, "--admin", &b]);
+    assert_says(&table, &["4 writes in", "2 followed a failure", "These look like retries"]);
+
+    proxies[1].kill();
+    let failed = idemproxy().args(["report", "--admin", &a, &b]).output().unwrap();
+    assert_eq!(failed.status.code(), Some(1));
+    assert_says(&String::from_utf8_lossy(&failed.stderr), &[&b]);
+}
+
+#[test]
+fn it_needs_the_admin_token() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("admin.token = 'open-sesame-open-sesame'");
+    assert_eq!(proxy.admin("GET /report").send().status, 401);
+    let (table, _) = succeeded(proxy.cli(&["report", "--token", "open-sesame-open-sesame"]));
+    assert_says(&table, &["No writes have been observed"]);
+}
+
+#[test]
+#[ignore = "needs chromium; tests/run installs it"]
+fn the_console_shows_it_as_a_table_of_text() {
+    let scene = Scene::embedded();
+    let (proxy, browser) = (observing(&scene), Browser::start());
+    browser.open(&format!("http://127.0.0.1:{}/#/report", proxy.admin_port));
+    browser.shows("Nothing observed");
+    retry_after_failure(&scene, &proxy.keyless(), &proxy.keyless());
+    proxy.request("POST /rpc").json(rpc("<img src=x>", 1)).send();
+    report(&scene, &proxy);
+    browser.choose("Routes");
+    browser.choose("Duplicates");
+    browser.shows("These look like retries");
+    assert_says(
+        &browser.text(),
+        &["POST /orders\t2\t0\t1\t", "1 followed a failure", "<img src=x>"],
+    );
+    browser.resize(360, 700);
+    let fits = "return document.documentElement.scrollWidth <= innerWidth";
+    assert_eq!(browser.run(fits), true);
+}
