@@ -127,6 +127,7 @@ fn facts(it: &Endpoint) -> String {
         (it.with_new_credentials, "had new credentials"),
         (it.would_hold, "would be held"),
         (it.would_run_twice, "would still run twice"),
+        (it.not_compared, "ended too early to be compared"),
     ];
     let counts = counts.iter().filter(|(count, _)| *count > 0);
     let refusals = it.would_refuse.iter().map(|(code, count)| format!("{count} would get {code}"));

@@ -30,6 +30,8 @@ pub struct Endpoint {
     pub keyed: u64,
     pub repeats: u64,
     pub keyless_repeats: u64,
+    /// Writes that ended before their body had come, and so may be repeats that were missed.
+    pub not_compared: u64,
     /// Where keyed repeats differed from their first request.
     pub differs: Counts,
     pub while_running: u64,
@@ -75,6 +77,7 @@ impl Endpoint {
     pub(super) fn add(&mut self, other: &Self) {
         self.writes += other.writes;
         self.keyed += other.keyed;
+        self.not_compared += other.not_compared;
         self.repeats += other.repeats;
         self.keyless_repeats += other.keyless_repeats;
         self.while_running += other.while_running;

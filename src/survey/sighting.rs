@@ -144,6 +144,7 @@ impl Sighting {
         }
         let identity =
             (!matches!(content, Content::Partial)).then(|| ShortDigest(identity.finish().short()));
+        endpoint.not_compared = identity.is_none().into();
         let visitor = caller.is_anonymous.then(|| {
             let agent = head.headers.get(USER_AGENT).map_or(&[][..], |it| it.as_bytes());
             let mut hasher = Hasher::new("visitor");

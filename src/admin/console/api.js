@@ -90,6 +90,7 @@ const record = (id) => `records/${encodeURIComponent(id)}`;
  * @property {number} with_new_credentials
  * @property {number | null} median_gap_ms
  * @property {Record<string, number>} would_refuse
+ * @property {number} not_compared
  * @property {number} would_hold
  * @property {number} would_run_twice
  * @property {string} advice

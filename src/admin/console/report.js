@@ -34,6 +34,7 @@ function rows(it) {
     ["had new credentials", it.with_new_credentials],
     ["would be held", it.would_hold],
     ["would still run twice", it.would_run_twice],
+    ["ended too early to be compared", it.not_compared],
   ];
   for (const [code, count] of Object.entries(it.would_refuse)) {
     facts.push([`would get ${code}`, count]);

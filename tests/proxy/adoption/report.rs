@@ -138,6 +138,18 @@ fn a_write_that_was_never_sent_is_not_in_doubt() {
 }
 
 #[test]
+fn a_write_whose_body_never_came_is_counted_apart() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    (0..2).for_each(|_| drop(proxy.keyless().send_head().unwrap()));
+    let report = until_some("the writes", || {
+        Some(proxy.admin("GET /report").send().json())
+            .filter(|it| it["endpoints"][0]["writes"] == 2)
+    });
+    assert_endpoint(&report, "POST /orders", json!({ "repeats": 0, "not_compared": 2 }));
+}
+
+#[test]
 fn no_value_is_kept() {
     let scene = Scene::embedded();
     let proxy = observing(&scene);
