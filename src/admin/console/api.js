@@ -87,14 +87,16 @@ const record = (id) => `records/${encodeURIComponent(id)}`;
  * @property {number} repeats
  * @property {number} while_running
  * @property {number} after_failure
+ * @property {number} with_new_credentials
  * @property {number | null} median_gap_ms
  * @property {Record<string, number>} would_refuse
+ * @property {number} not_compared
  * @property {number} would_hold
  * @property {number} would_run_twice
  * @property {string} advice
  */
 
-/** @returns {Promise<{seconds: number, endpoints: Endpoint[]}>} */
+/** @returns {Promise<{seconds: number, missed: number, endpoints: Endpoint[]}>} */
 export const report = () => call("GET", "report");
 
 /** @returns {Promise<{namespace: string, routes: Route[]}>} */
