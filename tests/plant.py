@@ -127,6 +127,12 @@ FAULTS = [
         "write.is_fleeting && round == 0",
     ),
     Fault(
+        "A retry whose body is unread is replayed whatever its bytes",
+        "guard/mod.rs",
+        "let Action::Replay(answer) = decide(&found, write, request, None) else { return None };",
+        "let answer = found.answer()?;",
+    ),
+    Fault(
         "A repair ignores tombstones",
         "store/journal.rs",
         "found == (Slot::Empty { tombstone: None })",

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use sha2::{Digest as _, Sha256};
+use aws_lc_rs::digest::{self, Context, SHA256};
 
 use super::text::Secret;
 
@@ -51,7 +51,7 @@ hex_bytes! {
 
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
-        Self(Sha256::digest(bytes).into())
+        digest::digest(&SHA256, bytes).into()
     }
 
     /// The first 128 bits, for what is stored once per record and only ever compared.
@@ -60,14 +60,27 @@ impl Digest {
     }
 }
 
+impl From<digest::Digest> for Digest {
+    fn from(digest: digest::Digest) -> Self {
+        Self(std::array::from_fn(|index| digest.as_ref()[index]))
+    }
+}
+
 /// Digests a sequence of fields, such that no two sequences share their bytes.
 #[derive(Clone)]
-pub struct Hasher(Sha256);
+pub struct Hasher {
+    /// Fields are gathered here, since most digests are short and each call into AWS-LC has a cost.
+    pending: [u8; PENDING],
+    length: usize,
+    context: Option<Context>,
+}
+
+const PENDING: usize = 192;
 
 impl Hasher {
     /// `domain` keeps digests of different kinds of thing apart.
     pub fn new(domain: &str) -> Self {
-        let mut hasher = Self(Sha256::new());
+        let mut hasher = Self { pending: [0; PENDING], length: 0, context: None };
         hasher.field(domain);
         hasher
     }
@@ -84,12 +97,22 @@ impl Hasher {
 
     /// Appends to the last field, which therefore needs no length.
     pub fn stream(&mut self, bytes: &[u8]) -> &mut Self {
-        self.0.update(bytes);
+        if let Some(room) = self.pending.get_mut(self.length..self.length + bytes.len()) {
+            room.copy_from_slice(bytes);
+            self.length += bytes.len();
+        } else {
+            let context = self.context.get_or_insert_with(|| Context::new(&SHA256));
+            context.update(&self.pending[..std::mem::take(&mut self.length)]);
+            context.update(bytes);
+        }
         self
     }
 
     pub fn finish(&mut self) -> Digest {
-        Digest(self.0.finalize_reset().into())
+        let pending = &self.pending[..std::mem::take(&mut self.length)];
+        let Some(mut context) = self.context.take() else { return Digest::of(pending) };
+        context.update(pending);
+        context.finish().into()
     }
 }
 
@@ -143,6 +166,18 @@ mod tests {
     fn moving_a_byte_between_fields_changes_the_digest() {
         let digest = |a, b| Hasher::new("test").field(a).field(b).finish();
         assert_ne!(digest("ab", "c"), digest("a", "bc"));
+    }
+
+    #[test]
+    fn the_pieces_in_which_bytes_come_do_not_matter() {
+        use sha2::Digest as _;
+        let bytes: Vec<_> = (0..=255).cycle().take(1000).collect();
+        let expected = sha2::Sha256::new_with_prefix([0; 8]).chain_update(&bytes).finalize();
+        for size in 1..=bytes.len() {
+            let mut hasher = Hasher::new("");
+            bytes.chunks(size).for_each(|piece| _ = hasher.stream(piece));
+            assert_eq!(hasher.finish().0[..], expected[..], "{size}");
+        }
     }
 
     #[test]

@@ -146,6 +146,25 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         }
     }
 
+    /// For a write whose body is unread. It changes nothing in the store, and gives `None` unless
+    /// there is an answer to the same bytes or the store fails.
+    pub async fn replay_identical(&self, write: &Write, request: &HeaderMap) -> Option<Reply> {
+        let found = match self.ledger.find(write.id).await {
+            Ok(found) => found?,
+            Err(StoreError::Unreadable) => return None,
+            Err(_) => return Some(Reply::Refused(Code::StoreUnavailable.into())),
+        };
+        let Action::Replay(answer) = decide(&found, write, request, None) else { return None };
+        if write.is_for_another_site(&found.meta().fingerprint) {
+            self.report_gap(write, Gap::OtherHost);
+        }
+        Some(
+            self.replay(write, &found, answer)
+                .await
+                .unwrap_or_else(|error| self.refuse_for(write, &error)),
+        )
+    }
+
     /// For a write that there is no room to send. It changes nothing in the store.
     pub async fn replay_only(&self, write: &Write, request: &HeaderMap) -> Reply {
         let overloaded = || Reply::Refused(Code::Overloaded.into());

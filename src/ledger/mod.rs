@@ -97,6 +97,12 @@ impl<S: Store> Ledger<S> {
         entry.map(|entry| decode(expiry(&entry), entry.value)).transpose()
     }
 
+    /// Enough for a replay, and for nothing else: see [`Store::find`].
+    pub async fn find(&self, id: RecordId) -> Result<Option<Record>, StoreError> {
+        let found = self.store.find(address(id)).await?;
+        Ok(found.map(|value| Record::decode(value, Expiry::NOT_READ)).transpose()?)
+    }
+
     pub async fn load_item(&self, id: RecordId) -> Result<Option<Versioned<Item>>, StoreError> {
         let entry = self.store.read(address(id)).await?;
         Ok(entry.map(|it| Versioned { revision: revision_of(&it.value), value: it.into() }))

@@ -197,7 +197,18 @@ async fn choose_route(mut call: Call, mut intake: Intake) {
 
 async fn enforce(mut call: Call, mut intake: Intake) {
     let proxy = call.proxy.clone();
-    match intake.examine(&mut call).await {
+    let examined = match intake.glance(&mut call).await {
+        Ok(unread) => {
+            if let Some(write) = unread
+                && let Some(reply) = proxy.guard.replay_identical(&write, intake.headers()).await
+            {
+                return call.reply(reply);
+            }
+            intake.examine(&mut call).await
+        }
+        rejected => rejected,
+    };
+    match examined {
         Ok(Some(write)) if call.ticket.is_none() => {
             let request = intake.into_buffered();
             let reply = Box::pin(proxy.guard.replay_only(&write, request.headers())).await;

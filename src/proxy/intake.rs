@@ -22,9 +22,10 @@ use crate::{
         outcome::{Code, Refusal},
     },
     caller::CallerError,
-    policy::{ErrorFormat, KeyPolicy, Mode, Policy, Protocol},
+    policy::{ErrorFormat, KeyPolicy, Mode, NamedBy, OnStoreError, Policy, Protocol},
     request::{
-        Format, InvalidKey, Key, ParsedBody, ReadError, Route, Write, lacks_fields, read_body,
+        Caller, Format, InvalidKey, Key, ParsedBody, ReadError, Route, Write, lacks_fields,
+        read_body,
     },
     telemetry::{Gap, warn_throttled},
     upstream::PrivateConnection,
@@ -98,6 +99,27 @@ impl Intake {
         Ok(is_covered)
     }
 
+    /// The write with its body unread, if it is probably a retry. Most retries have the first
+    /// request's very bytes, and so need no parsing.
+    pub async fn glance(&mut self, call: &mut Call) -> Result<Option<Write>, Rejection> {
+        let (proxy, matched) = (&call.proxy, &call.matched);
+        let policy = &matched.route.policy;
+        // After a wrong guess, these would ask the upstream or a failing store a second time.
+        let is_cheap = !matches!(policy.caller.named_by, NamedBy::Lookup(_))
+            && policy.on_store_error != OnStoreError::Forward;
+        let key = Key::from_headers(&self.head.headers, &policy.key).ok().flatten();
+        let Some(key) = key
+            .filter(|key| matched.route.replays_unread && is_cheap && proxy.recent_keys.note(key))
+        else {
+            return Ok(None);
+        };
+        call.ticket = proxy.in_flight.enter();
+        self.receive(proxy, policy).await?;
+        let Some(body) = self.small_body().map(ParsedBody::unread) else { return Ok(None) };
+        let caller = self.identify(call).await?;
+        Ok((!caller.is_unstable).then(|| self.write(call, &body, caller, Some(&key))).flatten())
+    }
+
     /// `None` if the write needs no guarding after all.
     pub async fn examine(&mut self, call: &mut Call) -> Result<Option<Write>, Rejection> {
         let (proxy, matched) = (&call.proxy, &call.matched);
@@ -115,7 +137,7 @@ impl Intake {
         {
             return Err(missing_key(&policy.key).into());
         }
-        call.ticket = proxy.in_flight.enter();
+        call.ticket = call.ticket.take().or_else(|| proxy.in_flight.enter());
         self.receive(proxy, policy).await?;
         let body = match self.parsed.take() {
             Some(parsed) => *parsed,
@@ -147,18 +169,45 @@ impl Intake {
                 }
             }
         }
-        let caller = proxy.callers.identify(policy, &self.head.headers).await;
-        let signed_in = self.head.extensions.get::<Arc<PrivateConnection>>().map(|it| it.id);
-        let caller = caller.map_err(unidentified)?.on_connection(signed_in);
+        let caller = self.identify(call).await?;
         if caller.is_unstable
             || (policy.protocol == Some(Protocol::Soap) && body.has_one_time_token())
         {
             report(Gap::SignedCaller, &call.id);
         }
-        let (realm, key) = (&proxy.options.realm, key.as_ref());
-        let write = Write::new(realm, matched, call.id, &self.head, &body, caller, key);
+        Ok(self.write(call, &body, caller, key.as_ref()))
+    }
+
+    // `&mut`, because a body that is still arriving cannot be shared between threads.
+    async fn identify(&mut self, call: &Call) -> Result<Caller, Rejection> {
+        let caller =
+            call.proxy.callers.identify(&call.matched.route.policy, &self.head.headers).await;
+        let signed_in = self.head.extensions.get::<Arc<PrivateConnection>>().map(|it| it.id);
+        Ok(caller.map_err(unidentified)?.on_connection(signed_in))
+    }
+
+    fn write(
+        &self,
+        call: &mut Call,
+        body: &ParsedBody,
+        caller: Caller,
+        key: Option<&Key>,
+    ) -> Option<Write> {
+        let write = Write::new(
+            &call.proxy.options.realm,
+            &call.matched,
+            call.id,
+            &self.head,
+            body,
+            caller,
+            key,
+        );
         call.identity = write.as_ref().map(|it| (it.id, it.caller, it.key));
-        Ok(write)
+        write
+    }
+
+    fn small_body(&self) -> Option<&[u8]> {
+        self.buffered.in_memory().map(|it| &it[..]).filter(|it| it.len() as u64 <= SMALL_BODY)
     }
 
     async fn receive(&mut self, proxy: &Proxy, policy: &Policy) -> Result<(), Rejection> {
@@ -191,9 +240,9 @@ impl Intake {
 
     async fn read(&mut self, proxy: &Proxy, route: &Arc<Route>) -> Result<ParsedBody, Rejection> {
         let (format, limit) = (Format::of(&self.head.headers), route.policy.max_body.0);
-        let is_small = (self.buffered.in_memory()).is_some_and(|it| it.len() as u64 <= SMALL_BODY);
-        let quick =
-            is_small.then(|| read_body(route, &format, &self.buffered, limit.min(SMALL_BODY)));
+        let quick = self
+            .small_body()
+            .map(|_| read_body(route, &format, &self.buffered, limit.min(SMALL_BODY)));
         let reading = match quick {
             Some(Ok(reading)) => Ok(reading),
             _ => Box::pin(self.read_large(proxy, route, format)).await,

@@ -9,6 +9,7 @@ mod handler;
 mod intake;
 mod pass;
 mod read_on;
+mod recent;
 mod refusal;
 mod replay;
 mod spans;
@@ -48,6 +49,7 @@ pub struct Proxy {
     pub metrics: Arc<Metrics>,
     pub spans: Option<Arc<Spans>>,
     pub survey: Arc<Survey>,
+    pub recent_keys: recent::RecentKeys,
 }
 
 pub struct Options {

@@ -7,27 +7,40 @@ use zstd::{
     dict::{DecoderDictionary, EncoderDictionary},
 };
 
-/// Stored answers refer to its bytes, so it can never change.
-const DICTIONARY: &[u8] = include_bytes!("dictionary.txt");
+/// Stored answers refer to these bytes, so they can never change.
+const TEXT: &[u8] = include_bytes!("dictionary.txt");
+/// The head of a dictionary (RFC 8878, section 5), with entropy tables for small JSON answers. For
+/// those, making and reading tables of their own would be half of the work.
+const TABLES: &[u8] = include_bytes!("dictionary.tables");
+/// A larger answer does better with tables of its own.
+const SMALL: usize = 2 << 10;
 const LEVEL: i32 = 1;
 /// Less saves no memory in a store, and more would hold up the thread that serves it.
 const SIZES: RangeInclusive<usize> = 128..=4 << 20;
 
-static FOR_WRITING: LazyLock<EncoderDictionary<'static>> =
-    LazyLock::new(|| EncoderDictionary::copy(DICTIONARY, LEVEL));
+static FOR_SMALL: LazyLock<EncoderDictionary<'static>> =
+    LazyLock::new(|| EncoderDictionary::copy(&[TABLES, TEXT].concat(), LEVEL));
+static FOR_LARGE: LazyLock<EncoderDictionary<'static>> =
+    LazyLock::new(|| EncoderDictionary::copy(TEXT, LEVEL));
+/// Reads both kinds, since `TABLES` keeps the format's default offsets.
 static FOR_READING: LazyLock<DecoderDictionary<'static>> =
-    LazyLock::new(|| DecoderDictionary::copy(DICTIONARY));
+    LazyLock::new(|| DecoderDictionary::copy(&[TABLES, TEXT].concat()));
 
 thread_local! {
-    static COMPRESSOR: RefCell<Option<Compressor<'static>>> = Compressor::with_prepared_dictionary(&FOR_WRITING).ok().into();
-    static DECOMPRESSOR: RefCell<Option<Decompressor<'static>>> = Decompressor::with_prepared_dictionary(&FOR_READING).ok().into();
+    static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::default();
+    static DECOMPRESSOR: RefCell<Option<Decompressor<'static>>> =
+        Decompressor::with_prepared_dictionary(&FOR_READING).ok().into();
 }
 
 /// `None` unless it saves an eighth.
 pub fn compress(plain: &[u8]) -> Option<Vec<u8>> {
     SIZES.contains(&plain.len()).then_some(())?;
-    let packed = COMPRESSOR.with_borrow_mut(|it| it.as_mut()?.compress(plain).ok())?;
-    (packed.len() <= plain.len() - plain.len() / 8).then_some(packed)
+    let dictionary = if plain.len() <= SMALL { &FOR_SMALL } else { &FOR_LARGE };
+    let packed = COMPRESSOR.with_borrow_mut(|compressor| {
+        compressor.set_prepared_dictionary(dictionary)?;
+        compressor.compress(plain)
+    });
+    packed.ok().filter(|packed| packed.len() <= plain.len() - plain.len() / 8)
 }
 
 pub fn decompress(packed: &[u8], size: usize) -> Option<Vec<u8>> {
@@ -37,9 +50,23 @@ pub fn decompress(packed: &[u8], size: usize) -> Option<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+    use crate::base::digest::Digest;
+
     #[test]
     fn the_dictionary_is_pinned() {
-        let digest = crate::base::digest::Digest::of(super::DICTIONARY).to_string();
-        assert_eq!(digest, "740604e1d48d20311de42485a00595357071e65d46887732393be322e4071ccc");
+        let digest = Digest::of(&[TABLES, TEXT].concat()).to_string();
+        assert_eq!(digest, "5a4f45e4cab144cfe0d4e43a4fce8fa8ddce051a3b46ef8caccf3fca1119096b");
+    }
+
+    #[test]
+    fn small_and_large_answers_come_back_whole() {
+        let payments = (0..500)
+            .map(|n| format!(r#"{{"amount":{},"status":"pending"}}"#, n * 7919))
+            .collect::<String>();
+        for size in (400..payments.len()).step_by(397) {
+            let plain = &payments.as_bytes()[..size];
+            assert_eq!(decompress(&compress(plain).unwrap(), size).unwrap(), plain);
+        }
     }
 }

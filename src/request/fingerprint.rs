@@ -196,7 +196,7 @@ impl RawRequest {
         for (name, value) in overrides(&head.headers) {
             hasher.field(name).field(value);
         }
-        Self(key.apply(hasher.field("").stream(&body.raw.0).finish()))
+        Self(key.apply(hasher.field("").stream(&body.raw).finish()))
     }
 
     pub fn within(self, scope: &Scope, request: &HeaderMap) -> ShortDigest {

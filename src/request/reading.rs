@@ -22,8 +22,10 @@ use crate::{
 };
 
 pub struct ParsedBody {
-    /// Of its bytes as they were sent.
-    pub(super) raw: Digest,
+    /// BLAKE3 of its bytes as they were sent.
+    pub(super) raw: [u8; 32],
+    /// Whether `raw` is all that is known of it.
+    pub(super) is_unread: bool,
     pub current: Reading,
     /// `None` where the first scheme reads it as the current one does.
     pub(super) first: Option<Reading>,
@@ -49,6 +51,28 @@ pub struct Reading {
 }
 
 impl ParsedBody {
+    /// Enough to recognise a retry that has the first request's very bytes. Its digest is no
+    /// body's, so a write that is made of it must never claim a key.
+    pub fn unread(body: &[u8]) -> Self {
+        let current = Reading {
+            digest: Digest([0; 32]),
+            fields: Fields::default(),
+            members: Members::default(),
+            well_formed: false,
+            has_fields: false,
+            is_ambiguous: false,
+        };
+        Self {
+            raw: blake3::hash(body).into(),
+            is_unread: true,
+            current,
+            first: None,
+            is_mislabelled: false,
+            is_batch: false,
+            operation: Operation::Unread,
+        }
+    }
+
     pub fn first(&self) -> &Reading {
         self.first.as_ref().unwrap_or(&self.current)
     }
@@ -165,7 +189,7 @@ pub fn read_body(
     }
 
     let domain = if format.coding == Coding::Identity { "bytes" } else { "encoded bytes" };
-    let raw = digest_bytes(domain, &mut source.open())?;
+    let as_sent = || digest_bytes(domain, &mut source.open());
     let reading = |parsed: Option<Canonical>, scheme: fn(ByScheme<Digest>) -> Digest| {
         let meaning = parsed.as_ref().and_then(|parsed| parsed.digest);
         let well_formed = parsed.is_some() || source.size() == 0;
@@ -176,8 +200,10 @@ pub fn read_body(
                 Some(digest) if route.policy.compare.body != BodyComparison::Exact => {
                     scheme(digest)
                 }
-                _ if format.coding == Coding::Identity => raw,
-                _ => input.stream(|body| digest_bytes("bytes", body).ok())?.unwrap_or(raw),
+                _ if format.coding == Coding::Identity => as_sent()?,
+                _ => input
+                    .stream(|body| digest_bytes("bytes", body).ok())?
+                    .map_or_else(as_sent, Ok)?,
             },
             well_formed: well_formed && !matches!(syntax, Syntax::Xml),
             has_fields: well_formed && !matches!(syntax, Syntax::Parts { .. }),
@@ -194,7 +220,8 @@ pub fn read_body(
         (false, false) => (None, first),
     };
     Ok(ParsedBody {
-        raw,
+        raw: raw_digest(source)?,
+        is_unread: false,
         current: reading(current, |it| it.current)?,
         first,
         is_mislabelled,
@@ -238,6 +265,14 @@ impl<S: Source> Input<'_, S> {
             Coding::Brotli | Coding::Zstd | Coding::Other => Ok(None),
         }
     }
+}
+
+/// Unlike SHA-256, BLAKE3 is quick on processors that have no instructions for it.
+fn raw_digest(source: &impl Source) -> io::Result<[u8; 32]> {
+    Ok(match source.in_memory() {
+        Some(body) => blake3::hash(body).into(),
+        None => blake3::Hasher::new().update_reader(source.open())?.finalize().into(),
+    })
 }
 
 fn digest_bytes(domain: &str, input: &mut dyn BufRead) -> io::Result<Digest> {

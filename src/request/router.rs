@@ -7,7 +7,7 @@ use http::{HeaderMap, Method, Uri};
 use super::{gaps::UnseenFields, rules::Rules, values::overrides};
 use crate::{
     base::{method, text::fold_if},
-    policy::{Frame, Mode, Pattern, Policy, Protocol, Segment, ValueName, When, path},
+    policy::{ErrorFormat, Frame, Mode, Pattern, Policy, Protocol, Segment, ValueName, When, path},
     telemetry::RouteCounters,
 };
 
@@ -20,6 +20,8 @@ pub struct Route {
     pub rules: Rules,
     pub counters: RouteCounters,
     pub(super) reads_graphql: bool,
+    /// Whether a keyed write can be addressed and replayed with nothing known of its body's content.
+    pub replays_unread: bool,
     pub unseen_fields: UnseenFields,
 }
 
@@ -195,6 +197,10 @@ impl Route {
             rules: Rules::new(&policy),
             reads_graphql: policy.protocol == Some(Protocol::Graphql)
                 || policy.values_read().any(|it| *it == ValueName::Mutation),
+            replays_unread: policy.protocol.is_none()
+                && !policy.when_needs_body()
+                && policy.response.echo.is_empty()
+                && policy.error_format != ErrorFormat::Jsonrpc,
             unseen_fields: UnseenFields::new(&policy),
             policy,
         })

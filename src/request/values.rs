@@ -98,7 +98,13 @@ pub fn site(request: &HeaderMap) -> Cow<'_, [u8]> {
 /// The headers with which a request asks to be taken for another method.
 pub fn overrides(request: &HeaderMap) -> impl Iterator<Item = (&'static str, &HeaderValue)> {
     let values = |name| request.get_all(name).into_iter().map(move |value| (name, value));
-    OVERRIDES.into_iter().flat_map(values).filter(|(_, value)| !value.is_empty())
+    // Few requests have one, and looking over the names costs less than three lookups.
+    let has_any = request.keys().any(|name| OVERRIDES.contains(&name.as_str()));
+    OVERRIDES
+        .into_iter()
+        .filter(move |_| has_any)
+        .flat_map(values)
+        .filter(|(_, value)| !value.is_empty())
 }
 
 /// Each name and value. A cookie with no `=` is a value with no name, as browsers have it.

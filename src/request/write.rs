@@ -142,7 +142,7 @@ impl Write {
             && (caller.is_anonymous || policy.caller.has_one_caller())
             && !scope.has_cookie(&head.headers);
         let raw = key.map(|_| RawRequest::new(head, body, digest_key));
-        let outline = key.map(|key| {
+        let outline = key.filter(|_| !body.is_unread).map(|key| {
             let mut secret = Hasher::new("outline");
             scope.hash(&head.headers, secret.field(key.as_bytes()));
             hash_credentials(&policy.caller, &head.headers, &mut secret);

@@ -16,7 +16,8 @@ use crate::{
     },
     guard::{Client, Reply},
     ledger::{Environment, address},
-    request::{Caller, Format, Key, Realm, Write, read_body},
+    policy::OnStoreError,
+    request::{Caller, Format, Key, ParsedBody, Realm, Write, read_body},
 };
 
 /// Something that a client wants done. There are few of each thing, so that jobs collide.
@@ -96,7 +97,7 @@ impl Job {
     }
 
     pub fn record_id(self, world: &World) -> RecordId {
-        self.request(world, CallId([0; 16])).0.id
+        self.request(world, CallId([0; 16]), true).0.id
     }
 
     /// Whether at most one of the two may take effect.
@@ -120,16 +121,30 @@ impl Job {
     /// `None` if the replica died before it answered.
     pub async fn call(self, world: &Arc<World>) -> Option<Seen> {
         let replica = world.replica();
-        let (write, mut request) = self.request(world, CallId(replica.process.random()));
+        let call = CallId(replica.process.random());
+        let (write, mut request) = self.request(world, call, true);
+        let may_glance =
+            write.policy().on_store_error != OnStoreError::Forward && self.kind != Kind::Visit;
+        let unread =
+            (may_glance && world.below(2) == 0).then(|| self.request(world, call, false).0);
         let (sender, reply) = oneshot::channel();
         let failures = world.state().data.failures;
         let (id, generation) = (write.id, world.generation(write.id));
         request.extensions_mut().insert(Sent { job: self, id, call: write.call, failures });
-        let client =
+        let mut client =
             Waiting { world: world.clone(), id, failures, generation, sender: Some(sender) };
         world.note("called", (self, write.id));
         tokio::spawn(async move {
-            if replica.process.run(replica.guard.run(&write, request, client)).await.is_none() {
+            let work = async {
+                if let Some(unread) = &unread
+                    && let Some(reply) =
+                        replica.guard.replay_identical(unread, request.headers()).await
+                {
+                    return client.reply(reply);
+                }
+                replica.guard.run(&write, request, client).await;
+            };
+            if replica.process.run(work).await.is_none() {
                 replica.process.world.state().interrupted.insert(write.call);
             }
         });
@@ -156,7 +171,7 @@ impl Job {
         Some(seen)
     }
 
-    fn request(self, world: &World, call: CallId) -> (Write, Request<Buffered>) {
+    fn request(self, world: &World, call: CallId, is_read: bool) -> (Write, Request<Buffered>) {
         let request = Request::post(format!("/{:?}", self.kind))
             .header("authorization", u16::from(self.caller))
             .header("idempotency-key", u16::from(self.key))
@@ -166,7 +181,10 @@ impl Job {
             world.config.routes.select(head.method.clone(), &head.uri, &head.headers).unwrap();
         let route = &matched.route;
         let json = format!(r#"{{"reference":{},"amount":{}}}"#, self.reference, self.amount);
-        let reading = read_body(route, &Format::of(&head.headers), &json.as_bytes(), 1024).unwrap();
+        let reading = match is_read {
+            true => read_body(route, &Format::of(&head.headers), &json.as_bytes(), 1024).unwrap(),
+            false => ParsedBody::unread(json.as_bytes()),
+        };
         let key = Key::from_headers(&head.headers, &route.policy.key).unwrap();
         let caller = Self::caller_id(self.caller);
         let write = Write::new(

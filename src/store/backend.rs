@@ -100,6 +100,13 @@ impl Backend {
 }
 
 impl Store for Backend {
+    async fn find(&self, at: Address) -> Result<Option<Bytes>, StoreError> {
+        let (index, reservation) = self.first_limit();
+        let found = measured!(self.find(at, READ_LIMITS[index]))?;
+        let whole = found.filter(|value| value.len() < READ_LIMITS[index]);
+        Ok(whole.map(|value| Reservation::attach(reservation, value)))
+    }
+
     async fn insert(&self, at: Address, put: Put) -> Result<Option<Bytes>, StoreError> {
         // A large value may be gone by the time that it is read, but hardly twice.
         for _ in 0..3 {

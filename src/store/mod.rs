@@ -34,6 +34,12 @@ const COUNTER_TTL: Duration = Duration::from_secs(49 * 3600);
 
 /// Every operation is safe to repeat, since one that failed may still have run.
 pub trait Store: Send + Sync + 'static {
+    /// The value alone, in one quick step. It may miss one that is large, or that a failover has
+    /// yet to put back.
+    fn find(&self, at: Address) -> impl StoreFuture<Option<Bytes>> {
+        async move { Ok(self.read(at).await?.map(|entry| entry.value)) }
+    }
+
     /// Stores a value if there is none; otherwise returns the one that is there, which is this
     /// very value if the operation was repeated.
     fn insert(&self, at: Address, put: Put) -> impl StoreFuture<Option<Bytes>>;
@@ -80,7 +86,10 @@ pub trait Store: Send + Sync + 'static {
 
 /// What each kind of store provides. It differs from [`Store`] in that it returns only the first
 /// `limit` bytes of a value, so that memory can be set aside before a large one is read.
-trait Engine {
+trait Engine: Sync {
+    fn find(&self, at: Address, limit: usize) -> impl StoreFuture<Option<Bytes>> {
+        async move { Ok(self.read(at, limit).await?.map(|entry| entry.value)) }
+    }
     fn insert(&self, at: Address, put: Put, limit: usize) -> impl StoreFuture<Option<Bytes>>;
     fn read(&self, at: Address, limit: usize) -> impl StoreFuture<Option<Entry>>;
     fn swap(&self, at: Address, revision: Revision, put: Option<Put>) -> impl StoreFuture<bool>;

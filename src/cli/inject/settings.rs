@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeSet, net::IpAddr, path::Path, str::FromStr};
 
-use sha2::{Digest, Sha256};
 use toml::{Table, Value};
 
 use crate::{
+    base::digest::Digest,
     config::{Admin, File, Listen, Period, Server, Sources},
     policy::Size,
     upstream::Origin,
@@ -45,7 +45,7 @@ pub struct Settings {
     /// The paths of the files that it reads.
     pub files: BTreeSet<String>,
     /// Changes with any setting that a reload would not take up.
-    pub digest: Sha256,
+    pub digest: Digest,
     /// Set if a flag overrides the file.
     pub upstream: Option<Origin>,
     pub observe: bool,
@@ -95,8 +95,10 @@ impl Settings {
             variables: variables(&file),
             files: files(&file),
             // A running pod has only the variables that it was started with.
-            digest: Sha256::new_with_prefix(
-                serde_json::json!([needing_restart(file.clone()), variables(&file)]).to_string(),
+            digest: Digest::of(
+                serde_json::json!([needing_restart(file.clone()), variables(&file)])
+                    .to_string()
+                    .as_bytes(),
             ),
             observe: sources.observe,
             upstream: sources.upstream.clone(),

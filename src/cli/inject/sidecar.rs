@@ -1,9 +1,9 @@
 //! The container, volumes and ConfigMap that a workload gains.
 
 use serde_json::{Value, json};
-use sha2::Digest;
 
 use super::{node::Node, settings::Settings};
+use crate::base::digest::Hasher;
 
 pub const CONTAINER: &str = "idemproxy";
 pub const VOLUMES: [&str; 3] = ["idemproxy-config", "idemproxy-spool", "idemproxy-store"];
@@ -26,7 +26,12 @@ impl Sidecar<'_> {
     /// old pods, like those that `rollout undo` brings back, keep the file that they worked with.
     pub fn config_map_name(&self, workload: &Node) -> String {
         let (kind, name) = (workload.get("kind").text(), workload.at("metadata.name").text());
-        let digest = self.settings.digest.clone().chain_update(kind).chain_update(name).finalize();
+        let digest = Hasher::new("config map")
+            .field(self.settings.digest.0)
+            .field(kind)
+            .field(name)
+            .finish()
+            .0;
         let name: String = name.chars().take(200).collect();
         format!("{}-idemproxy-{}", name.trim_end_matches('.'), hex::encode(&digest[..4]))
     }

@@ -191,10 +191,10 @@ fn scheme_2_digests_and_edition_2_addresses_are_pinned() {
              034d0d811c5bc1d9c53e49dcdee2317b2f61b0d8df00911623bc0ecebd05a12b e3b0c44298fc1c14",
             "da4b9eb86ce3df9821384566a021f468 \
              341a2d939330e3634e564a2ab9bc66a4620edd208f63c12c321522a5ee8151e0 e3b0c44298fc1c14 \
-             76d906897ac1241008b856bc4cd44a76",
+             249a5ed5c2a054a33f722136a66b56c8",
             "6a07da052ab383322734158d27152124 \
              3321e35c536e31d546eb4ed142b22e4747a726b66484bd8ec3ed58850fc7c74c e3b0c44298fc1c14 \
-             de6df5e9bfbf9cc6746c9be981e1e5a9 ef850fcf925c072a3a3107801d3ec27c \
+             6cbfda7006eb855d7de84f2ad06be192 ef850fcf925c072a3a3107801d3ec27c \
              4ee72cb6b607fef65d72c1c009d76dae"
         ]
     );

@@ -115,6 +115,22 @@ impl Redis {
 }
 
 impl Engine for Redis {
+    async fn find(&self, at: Address, limit: usize) -> Result<Option<Bytes>, StoreError> {
+        let key = self.topology.keys.of(at);
+        // `insert` knows how to replay from a node that is not open yet.
+        if self.topology.known_primary(&key).is_none_or(|node| node.gate.turn().is_none()) {
+            return Ok(None);
+        }
+        let command = |_| {
+            let mut command = Cmd::with_capacity(4, 32 + key.len());
+            command.arg("GETRANGE").arg(&key[..]).arg("0").arg(limit - 1);
+            command
+        };
+        let found: Vec<u8> =
+            parse(self.topology.request(Lane::Main, &key, command, |_| {}).await?)?;
+        Ok((!found.is_empty()).then(|| found.into()))
+    }
+
     async fn insert(
         &self,
         at: Address,

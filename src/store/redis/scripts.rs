@@ -32,7 +32,7 @@ impl Script {
 
     /// The command, up to the script's arguments.
     pub fn call(&self, form: Form, key: &[u8]) -> Cmd {
-        let mut command = Cmd::with_capacity(12, 256);
+        let mut command = Cmd::with_capacity(16, 1000);
         match form {
             Form::Source => command.arg("EVAL").arg(&self.source),
             Form::Importing => command.arg("EVAL").arg(self.source.replacen(USUAL, IMPORTING, 1)),

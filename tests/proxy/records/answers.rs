@@ -203,3 +203,21 @@ fn a_decoded_replay_has_every_frame_and_no_digest_of_the_encoded_body() {
         assert_eq!(DIGESTS.map(|name| decoded.header(name)), [None; 4]);
     }
 }
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn an_identical_retry_only_reads_and_any_other_is_still_compared() {
+    let scene = Scene::redis();
+    let proxy = scene.patient("");
+    let pay = |body: &str| proxy.post("k").body("application/json", body);
+    let first = pay(r#"{"a":1}"#).send().assert_fresh(201);
+    let redis = scene.redis.as_ref().unwrap();
+    redis.run::<()>(&["ACL", "SETUSER", "default", "-evalsha"]);
+    pay(r#"{"a":1}"#).send().assert_replays(&first);
+
+    redis.run::<()>(&["ACL", "SETUSER", "default", "+evalsha"]);
+    pay(r#"{ "a": 1.0 }"#).past(OUTAGE).assert_replays(&first);
+    pay(r#"{"a":2}"#).send().assert_error(422, "key_reused");
+    pay(r#"{"a":1}"#).header("Cookie", "s=2").send().assert_error(422, "key_reused");
+    pay(r#"{"a":1}"#).bearer("other").send().assert_fresh(201);
+}
