@@ -84,11 +84,15 @@ impl<'a> Document<'a> {
         Ok(document)
     }
 
-    /// Fills in each `${NAME}`, after dropping all but the sections in `only`, if that is given.
-    pub fn expand(&mut self, only: Option<&[&str]>) -> Result<(), ConfigError> {
-        let is_wanted = |name: &str| only.is_none_or(|only| only.contains(&name));
+    /// Drops every other section.
+    pub fn keep(&mut self, wanted: &[&str]) {
         let sections = std::mem::take(&mut self.root).into_iter();
-        self.root = sections.filter(|(name, _)| is_wanted(name.get_ref())).collect();
+        self.root =
+            sections.filter(|(name, _)| wanted.contains(&name.get_ref().as_ref())).collect();
+    }
+
+    /// Fills in each `${NAME}`.
+    pub fn expand(&mut self) -> Result<(), ConfigError> {
         let expanded = (self.root.iter_mut()).try_for_each(|(_, node)| expand(node));
         expanded.map_err(|(offset, cause)| self.error(Some(offset), &cause))
     }

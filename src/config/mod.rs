@@ -64,6 +64,9 @@ use crate::{
     upstream::Origin,
 };
 
+/// The sections that say how requests are guarded.
+const POLICIES: [&str; 2] = ["defaults", "route"];
+
 /// Where the configuration comes from: a file, and flags that override it.
 #[derive(Clone, Default)]
 pub struct Sources {
@@ -160,7 +163,7 @@ impl Config {
     /// Only the policies, so that comparing two bodies needs no upstream, store or secret.
     pub fn load_routes(sources: &Sources) -> Result<Routes, ConfigError> {
         let text = sources.text()?;
-        let (document, file) = sources.read(&text, Some(&["defaults", "route"]))?;
+        let (document, file) = sources.read(&text, Some(&POLICIES))?;
         Ok(routes(&document, file.defaults, file.route)?.0)
     }
 }
@@ -217,7 +220,10 @@ impl Sources {
         only: Option<&[&str]>,
     ) -> Result<(Document<'a>, File), ConfigError> {
         let mut document = Document::parse(text, self.file.as_deref())?;
-        document.expand(only)?;
+        if let Some(sections) = only {
+            document.keep(sections);
+        }
+        document.expand()?;
         let mut file: File = document.read()?;
         file.resolve_paths(self.folder());
         Ok((document, file))
@@ -245,13 +251,17 @@ impl File {
     pub fn unexpanded(sources: &Sources) -> Result<String, ConfigError> {
         let text = sources.text()?;
         let line = |error: &ConfigError| text.lines().nth(error.line?.checked_sub(1)?);
-        let check = |document: Document<'_>| {
-            let file: Self = document.read()?;
-            routes(&document, file.defaults, file.route)
-        };
-        match check(Document::parse(&text, sources.file.as_deref())?) {
-            Err(error) if !line(&error).is_some_and(|line| line.contains("${")) => Err(error),
-            _ => Ok(text),
+        let needs_variable = |error: &ConfigError| line(error).is_some_and(|it| it.contains("${"));
+        let mut document = Document::parse(&text, sources.file.as_deref())?;
+        let in_settings = document.read::<Self>().err();
+        // Read apart, so that a variable in another section does not hide a fault in a route.
+        document.keep(&POLICIES);
+        let policies = document.read::<Self>();
+        let in_routes =
+            policies.and_then(|file| routes(&document, file.defaults, file.route)).err();
+        match in_settings.into_iter().chain(in_routes).find(|error| !needs_variable(error)) {
+            Some(error) => Err(error),
+            None => Ok(text.clone()),
         }
     }
 
