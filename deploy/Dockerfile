@@ -1,5 +1,5 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile -t idemproxy:0.1.0 .
+#   docker build -f deploy/Dockerfile -t idemproxy:0.2.0 .
 
 # This variant has the C compiler that SQLite, AWS-LC and mimalloc need.
 FROM rust:1.95-bookworm AS build

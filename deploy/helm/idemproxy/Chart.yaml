@@ -1,7 +1,7 @@
 apiVersion: v2
 name: idemproxy
 description: A reverse proxy that makes an existing API's writes safe to retry
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 # For the sleep hook.
 kubeVersion: ">=1.30.0-0"
