@@ -317,8 +317,10 @@ pub fn schema() -> serde_json::Value {
     }
 
     fn offer_false(schema: &mut serde_json::Value) {
+        let definitions = schema["definitions"].as_object_mut().into_iter().flatten();
+        // Only a route's settings can be turned off, though `[store]` has a `timeout` too.
         let tables =
-            schema["definitions"].as_object_mut().into_iter().flat_map(|it| it.values_mut());
+            definitions.filter(|(name, _)| name.ends_with("Table")).map(|(_, table)| table);
         let settings = tables.filter_map(|table| table.get_mut("properties")?.as_object_mut());
         for (name, setting) in settings.flatten() {
             if document::OPTIONAL.contains(&name.as_str()) && setting.get("default").is_some() {

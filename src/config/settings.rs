@@ -65,8 +65,8 @@ section! {
     pub struct Admin {
         /// Where probes, metrics, checkpoints and the records API are served.
         listen: Listen = Listen(([127, 0, 0, 1], 9901).into()),
-        /// The bearer token for `/records` and `/drain`. Without one they are served only if
-        /// `listen` is a loopback address.
+        /// The bearer token for the records, their history, the report and `/drain`. Without one
+        /// they are served only if `listen` is a loopback address.
         token: Option<Secret> = None,
     }
 
@@ -115,8 +115,8 @@ section! {
         timeout: Period = Period::seconds(1),
         /// Redis replicas that must hold each claim, reference and checkpoint first.
         wait_replicas: u16 = 0,
-        /// Keys of 32 bytes in base64. Answers and checkpoints are sealed with the first, and
-        /// opened with any.
+        /// Keys of 32 bytes in base64. Answers, checkpoints, notes, kept lookups and the history
+        /// are sealed with the first, and opened with any.
         encryption_keys: Vec<SealingKey> = Vec::new(),
         /// A secret of at least 16 characters that keys every digest, so that a stolen store or log
         /// allows no guessing of credentials. Changing it changes every address.
