@@ -127,10 +127,10 @@ FAULTS = [
         "write.is_fleeting && round == 0",
     ),
     Fault(
-        "A retry whose body is unread is replayed whatever its bytes",
+        "A retry whose body is unparsed is replayed whatever its bytes",
         "guard/mod.rs",
-        "let Action::Replay(answer) = decide(&found, write, request, None) else { return None };",
-        "let answer = found.answer()?;",
+        "let Action::Replay(answer) = decide(record, write, request, None) else { return None };",
+        "let answer = record.answer()?;",
     ),
     Fault(
         "A repair ignores tombstones",

@@ -92,6 +92,12 @@ pub struct Replay {
     pub original: CallId,
 }
 
+/// A record that was read without its lease, and so is good only for a replay.
+pub struct Peeked {
+    id: RecordId,
+    record: Record,
+}
+
 /// Marks a forwarded answer that the upstream may still be writing. Some backends abort their work
 /// on a broken pipe, so it is read for this long after its client has gone.
 #[derive(Clone, Copy)]
@@ -146,23 +152,29 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         }
     }
 
-    /// For a write whose body is unread. It changes nothing in the store, and gives `None` unless
-    /// there is an answer to the same bytes or the store fails.
-    pub async fn replay_identical(&self, write: &Write, request: &HeaderMap) -> Option<Reply> {
-        let found = match self.ledger.find(write.id).await {
-            Ok(found) => found?,
-            Err(StoreError::Unreadable) => return None,
-            Err(_) => return Some(Reply::Refused(Code::StoreUnavailable.into())),
-        };
-        let Action::Replay(answer) = decide(&found, write, request, None) else { return None };
-        if write.is_for_another_site(&found.meta().fingerprint) {
+    /// Reads the record of what is probably a retry. It may miss one that is there.
+    pub async fn peek(&self, id: RecordId) -> Result<Option<Peeked>, Refusal> {
+        match self.ledger.peek(id).await {
+            Ok(found) => Ok(found.map(|record| Peeked { id, record })),
+            Err(StoreError::Unreadable) => Ok(None),
+            Err(_) => Err(Code::StoreUnavailable.into()),
+        }
+    }
+
+    /// `None` unless the record has this write's answer. It changes nothing in the store.
+    pub async fn replay_peeked(
+        &self,
+        write: &Write,
+        request: &HeaderMap,
+        peeked: Option<&Peeked>,
+    ) -> Option<Reply> {
+        let record = &peeked.filter(|it| it.id == write.id)?.record;
+        let Action::Replay(answer) = decide(record, write, request, None) else { return None };
+        if write.is_for_another_site(&record.meta().fingerprint) {
             self.report_gap(write, Gap::OtherHost);
         }
-        Some(
-            self.replay(write, &found, answer)
-                .await
-                .unwrap_or_else(|error| self.refuse_for(write, &error)),
-        )
+        let replay = self.replay(write, record, answer).await;
+        Some(replay.unwrap_or_else(|error| self.refuse_for(write, &error)))
     }
 
     /// For a write that there is no room to send. It changes nothing in the store.

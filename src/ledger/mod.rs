@@ -97,9 +97,9 @@ impl<S: Store> Ledger<S> {
         entry.map(|entry| decode(expiry(&entry), entry.value)).transpose()
     }
 
-    /// Enough for a replay, and for nothing else: see [`Store::find`].
-    pub async fn find(&self, id: RecordId) -> Result<Option<Record>, StoreError> {
-        let found = self.store.find(address(id)).await?;
+    /// Enough for a replay, and for nothing else: see [`Store::peek`].
+    pub async fn peek(&self, id: RecordId) -> Result<Option<Record>, StoreError> {
+        let found = self.store.peek(address(id)).await?;
         Ok(found.map(|value| Record::decode(value, Expiry::NOT_READ)).transpose()?)
     }
 

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header::ACCEPT_ENCODING};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Dialect, Proxy, cors::LookupReply, intake::Rejection, read_on, replay, spans::Span};
+use super::{
+    Dialect, Proxy, cors::LookupReply, intake::Rejection, read_on, recent::Hint, replay,
+    spans::Span,
+};
 use crate::{
     base::{
         body,
@@ -27,6 +30,7 @@ pub struct Call {
     pub id: CallId,
     pub started: Instant,
     pub identity: Option<(RecordId, CallerId, Digest)>,
+    pub hint: Option<Hint>,
     pub dialect: Dialect,
     pub ticket: Option<Ticket>,
     accept_encoding: Vec<HeaderValue>,
@@ -54,6 +58,7 @@ impl Call {
             id: CallId(System.random()),
             started,
             identity: None,
+            hint: None,
             ticket: None,
             dialect: Dialect::of(&matched.route.policy, request, None),
             accept_encoding: request.get_all(ACCEPT_ENCODING).iter().cloned().collect(),
@@ -113,7 +118,10 @@ impl Client for Call {
                 )
             }
         };
-        let Proxy { metrics, options, .. } = &*self.proxy;
+        let Proxy { metrics, options, recent, .. } = &*self.proxy;
+        if let (Some(hint), Outcome::Stored | Outcome::Replayed) = (self.hint, outcome) {
+            recent.note(hint);
+        }
         let duration = self.started.elapsed();
         metrics.request(&self.matched.route.counters, outcome, response.status());
         metrics.guarded_latency.observe(duration.as_secs_f64());

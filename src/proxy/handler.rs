@@ -39,7 +39,7 @@ use crate::{
     },
     guard::{Client, Reply},
     policy::{Mode, Policy},
-    request::{Key, Matched, Route},
+    request::{Key, Matched, Route, Write},
 };
 
 const LARGE_HEAD: usize = 16 << 10;
@@ -156,12 +156,25 @@ pub fn handle(
         if let Some(cors) = cors {
             cors.apply(&mut response);
         }
+        if !is_http1 {
+            copy_values(response.headers_mut());
+        }
         // Sends clients that keep connections open to the replicas that are staying.
         // A connection would also keep the room for a large head for as long as it lives.
         if is_http1 && !is_upgrade && (proxy.in_flight.is_draining() || head_size > LARGE_HEAD) {
             (response.headers_mut()).insert(CONNECTION, HeaderValue::from_static("close"));
         }
         Ok(response)
+    }
+}
+
+/// HTTP/2 keeps recent header values for as long as its connection lives. One that is a slice of a
+/// larger buffer, such as a stored answer, would keep all of that too.
+fn copy_values(headers: &mut HeaderMap) {
+    for value in headers.values_mut() {
+        if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+            *value = copy;
+        }
     }
 }
 
@@ -197,30 +210,50 @@ async fn choose_route(mut call: Call, mut intake: Intake) {
 
 async fn enforce(mut call: Call, mut intake: Intake) {
     let proxy = call.proxy.clone();
-    let examined = match intake.glance(&mut call).await {
-        Ok(unread) => {
-            if let Some(write) = unread
-                && let Some(reply) = proxy.guard.replay_identical(&write, intake.headers()).await
-            {
-                return call.reply(reply);
-            }
-            intake.examine(&mut call).await
-        }
-        rejected => rejected,
-    };
-    match examined {
-        Ok(Some(write)) if call.ticket.is_none() => {
+    match examine_or_replay(&mut call, &mut intake).await {
+        Ok(Examined::Replayed) => {}
+        Ok(Examined::Guarded(write)) if call.ticket.is_none() => {
             let request = intake.into_buffered();
             let reply = Box::pin(proxy.guard.replay_only(&write, request.headers())).await;
             call.reply(reply);
         }
-        Ok(Some(write)) => proxy.guard.run(&write, intake.into_buffered(), call).await,
-        Ok(None) => Box::pin(pass_keyless(call, intake)).await,
+        Ok(Examined::Guarded(write)) => proxy.guard.run(&write, intake.into_buffered(), call).await,
+        Ok(Examined::Keyless) => Box::pin(pass_keyless(call, intake)).await,
         Err(rejection) => {
             call.reject(rejection);
             intake.discard();
         }
     }
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is returned once, and nearly always is a write")]
+enum Examined {
+    Replayed,
+    Guarded(Write),
+    Keyless,
+}
+
+/// A likely retry has its record read first. That one read serves it whether it has the first
+/// request's bytes or only its meaning.
+async fn examine_or_replay(call: &mut Call, intake: &mut Intake) -> Result<Examined, Rejection> {
+    let mut peeked = None;
+    if let Some(unparsed) = intake.glance(call).await? {
+        let guard = &call.proxy.guard;
+        peeked = guard.peek(unparsed.id).await?;
+        if let Some(reply) = guard.replay_peeked(&unparsed, intake.headers(), peeked.as_ref()).await
+        {
+            call.reply(reply);
+            return Ok(Examined::Replayed);
+        }
+    }
+    let Some(write) = intake.examine(call).await? else { return Ok(Examined::Keyless) };
+    if let Some(reply) =
+        call.proxy.guard.replay_peeked(&write, intake.headers(), peeked.as_ref()).await
+    {
+        call.reply(reply);
+        return Ok(Examined::Replayed);
+    }
+    Ok(Examined::Guarded(write))
 }
 
 /// For a request that its body has shown to need no guarding.

@@ -5,13 +5,13 @@ use std::{fmt, io, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{
     HeaderMap, Request, Response,
-    header::{CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING},
+    header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING},
     request::Parts,
 };
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
 
-use super::{Dialect, Proxy, call::Call, forwarding::CHUNKED};
+use super::{Dialect, Proxy, call::Call, forwarding::CHUNKED, recent::Hint};
 use crate::{
     base::{
         body,
@@ -22,7 +22,7 @@ use crate::{
         outcome::{Code, Refusal},
     },
     caller::CallerError,
-    policy::{ErrorFormat, KeyPolicy, Mode, NamedBy, OnStoreError, Policy, Protocol},
+    policy::{ErrorFormat, KeyPolicy, Mode, Policy, Protocol},
     request::{
         Caller, Format, InvalidKey, Key, ParsedBody, ReadError, Route, Write, lacks_fields,
         read_body,
@@ -99,23 +99,24 @@ impl Intake {
         Ok(is_covered)
     }
 
-    /// The write with its body unread, if it is probably a retry. Most retries have the first
-    /// request's very bytes, and so need no parsing.
+    /// The write with its body unparsed, if it is probably the retry of one that has its answer.
+    /// Most retries have the first request's very bytes, and so need no parsing.
     pub async fn glance(&mut self, call: &mut Call) -> Result<Option<Write>, Rejection> {
-        let (proxy, matched) = (&call.proxy, &call.matched);
-        let policy = &matched.route.policy;
-        // After a wrong guess, these would ask the upstream or a failing store a second time.
-        let is_cheap = !matches!(policy.caller.named_by, NamedBy::Lookup(_))
-            && policy.on_store_error != OnStoreError::Forward;
-        let key = Key::from_headers(&self.head.headers, &policy.key).ok().flatten();
-        let Some(key) = key
-            .filter(|key| matched.route.replays_unread && is_cheap && proxy.recent_keys.note(key))
-        else {
+        let (proxy, route) = (&call.proxy, &call.matched.route);
+        // A compressed body must be decoded to be held to `max_body`.
+        if !route.replays_unparsed || self.head.headers.contains_key(CONTENT_ENCODING) {
+            return Ok(None);
+        }
+        let Ok(Some(key)) = Key::from_headers(&self.head.headers, &route.policy.key) else {
             return Ok(None);
         };
+        let hint = *call.hint.insert(Hint::new(&key, &self.head, &route.policy.caller));
+        if !proxy.recent.has(hint) {
+            return Ok(None);
+        }
         call.ticket = proxy.in_flight.enter();
-        self.receive(proxy, policy).await?;
-        let Some(body) = self.small_body().map(ParsedBody::unread) else { return Ok(None) };
+        self.receive(proxy, &route.policy).await?;
+        let Some(body) = self.small_body().map(ParsedBody::unparsed) else { return Ok(None) };
         let caller = self.identify(call).await?;
         Ok((!caller.is_unstable).then(|| self.write(call, &body, caller, Some(&key))).flatten())
     }

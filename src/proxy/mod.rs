@@ -49,7 +49,7 @@ pub struct Proxy {
     pub metrics: Arc<Metrics>,
     pub spans: Option<Arc<Spans>>,
     pub survey: Arc<Survey>,
-    pub recent_keys: recent::RecentKeys,
+    pub recent: recent::RecentAnswers,
 }
 
 pub struct Options {

@@ -1,25 +1,52 @@
-//! Guesses whether a key is a retry's. A wrong guess costs only time.
+//! Guesses whether a write is the retry of one that has its answer. A wrong guess costs only time.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use crate::request::Key;
+use http::{header::COOKIE, request::Parts};
 
-/// At 1,000 writes a second, most keys last for 20 seconds.
+use crate::{policy::CallerPolicy, request::Key};
+
+/// At 1,000 writes a second, most writes are remembered for 20 seconds.
 const SLOTS: usize = 1 << 15;
 
-/// Checksums of the keys that this replica has seen. A later one may take an earlier one's slot.
-pub struct RecentKeys(Vec<AtomicU32>);
+/// A checksum of what a record's address is usually made of.
+#[derive(Clone, Copy)]
+pub struct Hint(u32);
 
-impl Default for RecentKeys {
+impl Hint {
+    pub fn new(key: &Key, head: &Parts, caller: &CallerPolicy) -> Self {
+        let mut checksum = crc32fast::Hasher::new();
+        checksum.update(key.as_bytes());
+        checksum.update(head.method.as_str().as_bytes());
+        checksum.update(head.uri.path().as_bytes());
+        let cookie = (!caller.cookies.is_empty()).then_some(&COOKIE);
+        let names = caller.headers.iter().map(|name| &name.0).chain(cookie);
+        names
+            .filter_map(|name| head.headers.get(name))
+            .for_each(|it| checksum.update(it.as_bytes()));
+        Self(checksum.finalize())
+    }
+}
+
+/// The writes that this replica has answered. A later one may take an earlier one's slot.
+pub struct RecentAnswers(Vec<AtomicU32>);
+
+impl Default for RecentAnswers {
     fn default() -> Self {
         Self(std::iter::repeat_with(AtomicU32::default).take(SLOTS).collect())
     }
 }
 
-impl RecentKeys {
-    /// Returns whether it seems to have come before.
-    pub fn note(&self, key: &Key) -> bool {
-        let checksum = crc32fast::hash(key.as_bytes());
-        self.0[checksum as usize % SLOTS].swap(checksum, Relaxed) == checksum
+impl RecentAnswers {
+    pub fn note(&self, hint: Hint) {
+        self.slot(hint).store(hint.0, Relaxed);
+    }
+
+    pub fn has(&self, hint: Hint) -> bool {
+        self.slot(hint).load(Relaxed) == hint.0
+    }
+
+    fn slot(&self, hint: Hint) -> &AtomicU32 {
+        &self.0[hint.0 as usize % SLOTS]
     }
 }

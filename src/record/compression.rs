@@ -22,7 +22,7 @@ static FOR_SMALL: LazyLock<EncoderDictionary<'static>> =
     LazyLock::new(|| EncoderDictionary::copy(&[TABLES, TEXT].concat(), LEVEL));
 static FOR_LARGE: LazyLock<EncoderDictionary<'static>> =
     LazyLock::new(|| EncoderDictionary::copy(TEXT, LEVEL));
-/// Reads both kinds, since `TABLES` keeps the format's default offsets.
+/// Reads both kinds, since `TABLES` keeps Zstandard's initial repeat offsets (1, 4, 8).
 static FOR_READING: LazyLock<DecoderDictionary<'static>> =
     LazyLock::new(|| DecoderDictionary::copy(&[TABLES, TEXT].concat()));
 
@@ -57,6 +57,17 @@ mod tests {
     fn the_dictionary_is_pinned() {
         let digest = Digest::of(&[TABLES, TEXT].concat()).to_string();
         assert_eq!(digest, "5a4f45e4cab144cfe0d4e43a4fce8fa8ddce051a3b46ef8caccf3fca1119096b");
+    }
+
+    #[test]
+    fn a_frame_of_each_kind_is_pinned() {
+        let payment = r#"{"id":"pay_17","amount":5000,"currency":"eur","status":"succeeded"},"#;
+        let small = "28b52ffd23bb07ca188825010053c103d0c6f1e3cfe14b2951f3d25cd0530206fc71444ad1283dd0b21578c1e057333032";
+        let large = "28b52ffd60a009550100a87b227061795f313735303065757265646564227d2c0600593a8237a54200c00d99c9f1b258fc82c102";
+        for (count, frame) in [(2, small), (40, large)] {
+            let plain = payment.repeat(count).into_bytes();
+            assert_eq!(decompress(&hex::decode(frame).unwrap(), plain.len()).unwrap(), plain);
+        }
     }
 
     #[test]

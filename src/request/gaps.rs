@@ -40,17 +40,24 @@ impl UnseenFields {
 
 /// Whether a setting needs fields that this body does not give it.
 pub fn lacks_fields(policy: &Policy, body: &ParsedBody, has_header_key: bool) -> bool {
+    let by_first_scheme = !has_header_key
+        && dedupes_by_fields(policy)
+        && policy.compare.edition == Edition::First
+        && !policy.when.is_in_address();
+    let has_fields = if by_first_scheme { body.first() } else { &body.current }.has_fields;
+    (!has_fields || body.is_mislabelled) && reads_fields(policy, has_header_key)
+}
+
+pub(super) fn reads_fields(policy: &Policy, has_header_key: bool) -> bool {
     let compare = &policy.compare;
-    let dedupes = !has_header_key && policy.dedupe_by.as_ref().is_some_and(|it| !it.0.is_empty());
     let mut placeholders = policy.recovery.lookup.iter().flat_map(RecoveryLookup::placeholders);
-    let reads_fields = dedupes
-        || (!has_header_key && policy.key.field.is_some())
+    (!has_header_key && (dedupes_by_fields(policy) || policy.key.field.is_some()))
         || policy.unique.is_some()
         || placeholders.any(|it| matches!(it, Placeholder::Request(ValueName::Body(_))))
         || (compare.body == BodyComparison::Canonical
-            && (!compare.ignore.is_empty() || !compare.ignore_value_case.is_empty()));
-    let by_first_scheme =
-        dedupes && compare.edition == Edition::First && !policy.when.is_in_address();
-    let has_fields = if by_first_scheme { body.first() } else { &body.current }.has_fields;
-    reads_fields && (!has_fields || body.is_mislabelled)
+            && (!compare.ignore.is_empty() || !compare.ignore_value_case.is_empty()))
+}
+
+fn dedupes_by_fields(policy: &Policy) -> bool {
+    policy.dedupe_by.as_ref().is_some_and(|it| !it.0.is_empty())
 }

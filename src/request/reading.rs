@@ -25,7 +25,7 @@ pub struct ParsedBody {
     /// BLAKE3 of its bytes as they were sent.
     pub(super) raw: [u8; 32],
     /// Whether `raw` is all that is known of it.
-    pub(super) is_unread: bool,
+    pub(super) is_unparsed: bool,
     pub current: Reading,
     /// `None` where the first scheme reads it as the current one does.
     pub(super) first: Option<Reading>,
@@ -53,7 +53,7 @@ pub struct Reading {
 impl ParsedBody {
     /// Enough to recognise a retry that has the first request's very bytes. Its digest is no
     /// body's, so a write that is made of it must never claim a key.
-    pub fn unread(body: &[u8]) -> Self {
+    pub fn unparsed(body: &[u8]) -> Self {
         let current = Reading {
             digest: Digest([0; 32]),
             fields: Fields::default(),
@@ -64,7 +64,7 @@ impl ParsedBody {
         };
         Self {
             raw: blake3::hash(body).into(),
-            is_unread: true,
+            is_unparsed: true,
             current,
             first: None,
             is_mislabelled: false,
@@ -221,7 +221,7 @@ pub fn read_body(
     };
     Ok(ParsedBody {
         raw: raw_digest(source)?,
-        is_unread: false,
+        is_unparsed: false,
         current: reading(current, |it| it.current)?,
         first,
         is_mislabelled,

@@ -4,10 +4,17 @@ use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use http::{HeaderMap, Method, Uri};
 
-use super::{gaps::UnseenFields, rules::Rules, values::overrides};
+use super::{
+    gaps::{UnseenFields, reads_fields},
+    rules::Rules,
+    values::overrides,
+};
 use crate::{
     base::{method, text::fold_if},
-    policy::{ErrorFormat, Frame, Mode, Pattern, Policy, Protocol, Segment, ValueName, When, path},
+    policy::{
+        ErrorFormat, Frame, Mode, NamedBy, OnStoreError, Pattern, Policy, Protocol, Segment,
+        ValueName, When, path,
+    },
     telemetry::RouteCounters,
 };
 
@@ -21,7 +28,7 @@ pub struct Route {
     pub counters: RouteCounters,
     pub(super) reads_graphql: bool,
     /// Whether a keyed write can be addressed and replayed with nothing known of its body's content.
-    pub replays_unread: bool,
+    pub replays_unparsed: bool,
     pub unseen_fields: UnseenFields,
 }
 
@@ -186,6 +193,18 @@ impl Matched {
     }
 }
 
+fn replays_unparsed(policy: &Policy) -> bool {
+    let is_addressed_by_body = policy.protocol.is_some() || policy.when_needs_body();
+    let answers_from_body =
+        !policy.response.echo.is_empty() || policy.error_format == ErrorFormat::Jsonrpc;
+    // A body without the fields is counted as a gap, on a retry too.
+    let counts_gaps = reads_fields(policy, true);
+    // Where the bytes then differ, these would ask the upstream or a failing store a second time.
+    let is_costly_to_repeat = matches!(policy.caller.named_by, NamedBy::Lookup(_))
+        || policy.on_store_error == OnStoreError::Forward;
+    !(is_addressed_by_body || answers_from_body || counts_gaps || is_costly_to_repeat)
+}
+
 impl Route {
     fn new(pattern: Option<Pattern>, policy: Policy) -> Arc<Self> {
         let label =
@@ -197,10 +216,7 @@ impl Route {
             rules: Rules::new(&policy),
             reads_graphql: policy.protocol == Some(Protocol::Graphql)
                 || policy.values_read().any(|it| *it == ValueName::Mutation),
-            replays_unread: policy.protocol.is_none()
-                && !policy.when_needs_body()
-                && policy.response.echo.is_empty()
-                && policy.error_format != ErrorFormat::Jsonrpc,
+            replays_unparsed: replays_unparsed(&policy),
             unseen_fields: UnseenFields::new(&policy),
             policy,
         })

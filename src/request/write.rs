@@ -56,6 +56,8 @@ pub struct Write {
     first_digest: Digest,
     /// `None` if it has no key.
     raw: Option<RawRequest>,
+    /// Whether its fingerprint means nothing, so that only `raw` can match it with a record.
+    is_unparsed: bool,
     outline: Option<Outline>,
     /// The method and the path, in their one spelling.
     pub request_line: Bytes,
@@ -142,7 +144,7 @@ impl Write {
             && (caller.is_anonymous || policy.caller.has_one_caller())
             && !scope.has_cookie(&head.headers);
         let raw = key.map(|_| RawRequest::new(head, body, digest_key));
-        let outline = key.filter(|_| !body.is_unread).map(|key| {
+        let outline = key.filter(|_| !body.is_unparsed).map(|key| {
             let mut secret = Hasher::new("outline");
             scope.hash(&head.headers, secret.field(key.as_bytes()));
             hash_credentials(&policy.caller, &head.headers, &mut secret);
@@ -188,6 +190,7 @@ impl Write {
             first_digest,
             digest_key,
             raw,
+            is_unparsed: body.is_unparsed,
             outline,
             request_line: request_line.into(),
             is_correctable: key.is_none()
@@ -227,7 +230,7 @@ impl Write {
         let digest = self.digest_under(first.scheme);
         if is_other_site || is_other_user {
             Comparison::Different
-        } else if digest == Some(first.digest) || has_same_bytes() {
+        } else if (digest == Some(first.digest) && !self.is_unparsed) || has_same_bytes() {
             Comparison::Same
         } else if digest.is_some() {
             Comparison::Different

@@ -63,7 +63,7 @@ impl App {
         let proxy = Proxy {
             spans: Spans::start(&realm.namespace, &metrics)?,
             survey: survey.clone(),
-            recent_keys: Default::default(),
+            recent: Default::default(),
             options: proxy::Options {
                 realm: realm.clone(),
                 body_timeout: server.body_timeout.0,

@@ -125,7 +125,7 @@ impl Job {
         let (write, mut request) = self.request(world, call, true);
         let may_glance =
             write.policy().on_store_error != OnStoreError::Forward && self.kind != Kind::Visit;
-        let unread =
+        let unparsed =
             (may_glance && world.below(2) == 0).then(|| self.request(world, call, false).0);
         let (sender, reply) = oneshot::channel();
         let failures = world.state().data.failures;
@@ -136,13 +136,21 @@ impl Job {
         world.note("called", (self, write.id));
         tokio::spawn(async move {
             let work = async {
-                if let Some(unread) = &unread
-                    && let Some(reply) =
-                        replica.guard.replay_identical(unread, request.headers()).await
-                {
-                    return client.reply(reply);
+                let guard = &replica.guard;
+                if let Some(unparsed) = &unparsed {
+                    let peeked = match guard.peek(id).await {
+                        Ok(peeked) => peeked,
+                        Err(refusal) => return client.reply(Reply::Refused(refusal)),
+                    };
+                    for write in [unparsed, &write] {
+                        if let Some(reply) =
+                            guard.replay_peeked(write, request.headers(), peeked.as_ref()).await
+                        {
+                            return client.reply(reply);
+                        }
+                    }
                 }
-                replica.guard.run(&write, request, client).await;
+                guard.run(&write, request, client).await;
             };
             if replica.process.run(work).await.is_none() {
                 replica.process.world.state().interrupted.insert(write.call);
@@ -171,7 +179,7 @@ impl Job {
         Some(seen)
     }
 
-    fn request(self, world: &World, call: CallId, is_read: bool) -> (Write, Request<Buffered>) {
+    fn request(self, world: &World, call: CallId, is_parsed: bool) -> (Write, Request<Buffered>) {
         let request = Request::post(format!("/{:?}", self.kind))
             .header("authorization", u16::from(self.caller))
             .header("idempotency-key", u16::from(self.key))
@@ -181,9 +189,9 @@ impl Job {
             world.config.routes.select(head.method.clone(), &head.uri, &head.headers).unwrap();
         let route = &matched.route;
         let json = format!(r#"{{"reference":{},"amount":{}}}"#, self.reference, self.amount);
-        let reading = match is_read {
+        let reading = match is_parsed {
             true => read_body(route, &Format::of(&head.headers), &json.as_bytes(), 1024).unwrap(),
-            false => ParsedBody::unread(json.as_bytes()),
+            false => ParsedBody::unparsed(json.as_bytes()),
         };
         let key = Key::from_headers(&head.headers, &route.policy.key).unwrap();
         let caller = Self::caller_id(self.caller);

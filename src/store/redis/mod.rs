@@ -115,7 +115,7 @@ impl Redis {
 }
 
 impl Engine for Redis {
-    async fn find(&self, at: Address, limit: usize) -> Result<Option<Bytes>, StoreError> {
+    async fn peek(&self, at: Address, limit: usize) -> Result<Option<Bytes>, StoreError> {
         let key = self.topology.keys.of(at);
         // `insert` knows how to replay from a node that is not open yet.
         if self.topology.known_primary(&key).is_none_or(|node| node.gate.turn().is_none()) {

@@ -126,6 +126,22 @@ fn a_slow_write_does_not_hold_up_the_other_streams_of_its_connection() {
 }
 
 #[test]
+fn an_idle_http2_connection_keeps_no_answer_in_memory() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("server.max_memory = '16MiB'");
+    scene.upstream.on(|_| {
+        let noise = (0..250 << 10).map(|_| rand::random()).collect::<Vec<u8>>();
+        Reply::bytes(201, noise).header("X-Id", &rand::random::<u32>().to_string())
+    });
+    let client = Http2::connect(&proxy, None);
+    // Together these are several times what reads may hold, so none may stay.
+    for key in 0..40 {
+        let first = proxy.post(key).send().assert_fresh(201);
+        client.post(&[("idempotency-key", &key.to_string())]).assert_replays(&first);
+    }
+}
+
+#[test]
 fn tls_clients_may_speak_either_version() {
     let (scene, pki) = (Scene::embedded(), Pki::new());
     pki.write(&scene);

@@ -206,7 +206,7 @@ fn a_decoded_replay_has_every_frame_and_no_digest_of_the_encoded_body() {
 
 #[test]
 #[ignore = "needs redis-server; tests/run installs it"]
-fn an_identical_retry_only_reads_and_any_other_is_still_compared() {
+fn a_recent_retry_only_reads_and_is_still_compared() {
     let scene = Scene::redis();
     let proxy = scene.patient("");
     let pay = |body: &str| proxy.post("k").body("application/json", body);
@@ -214,10 +214,50 @@ fn an_identical_retry_only_reads_and_any_other_is_still_compared() {
     let redis = scene.redis.as_ref().unwrap();
     redis.run::<()>(&["ACL", "SETUSER", "default", "-evalsha"]);
     pay(r#"{"a":1}"#).send().assert_replays(&first);
+    pay(r#"{ "a": 1.0 }"#).send().assert_replays(&first);
 
     redis.run::<()>(&["ACL", "SETUSER", "default", "+evalsha"]);
-    pay(r#"{ "a": 1.0 }"#).past(OUTAGE).assert_replays(&first);
     pay(r#"{"a":2}"#).send().assert_error(422, "key_reused");
     pay(r#"{"a":1}"#).header("Cookie", "s=2").send().assert_error(422, "key_reused");
     pay(r#"{"a":1}"#).bearer("other").send().assert_fresh(201);
+}
+
+#[test]
+fn a_replay_costs_one_operation_and_a_first_write_two() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("");
+    let operations = || proxy.metric("idemproxy_store_duration_seconds_count");
+    // The sweeper reads the store now and then, so this takes the cheapest of several tries.
+    let cost = |send: &dyn Fn(usize) -> Answer| {
+        let costs = (0..10).map(|key| {
+            let before = operations();
+            assert_eq!(send(key).status, 201);
+            operations() - before
+        });
+        costs.fold(f64::MAX, f64::min)
+    };
+    assert_eq!(cost(&|key| proxy.post(key).send()), 2.0);
+    assert_eq!(cost(&|key| proxy.post(key).send()), 1.0);
+    assert_eq!(
+        cost(&|key| proxy.post(key).body("application/json", r#"{"amount":1.0}"#).send()),
+        1.0
+    );
+    assert_eq!(cost(&|key| proxy.post(key).bearer("other").send()), 2.0);
+}
+
+#[test]
+fn a_retry_is_held_to_max_body_once_decoded() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("defaults = { max_body = '1KiB', compare.body = 'ignore' }");
+    proxy.post("k").send().assert_fresh(201);
+    let retry = proxy.post("k").body("application/json", gzip(vec![b' '; 2048]));
+    retry.header("Content-Encoding", "gzip").send().assert_error(413, "body_too_large");
+}
+
+#[test]
+fn each_retry_of_a_body_without_fields_counts_as_a_gap() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient("defaults.compare.ignore = ['sent_at']");
+    (0..3).for_each(|_| _ = proxy.post("k").body("text/plain", "hello").send());
+    assert_eq!(proxy.metric("idemproxy_guard_gaps_total"), 3.0);
 }

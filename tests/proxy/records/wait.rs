@@ -69,9 +69,9 @@ fn many_waiters_share_one_poll() {
     scene.in_flight(owner.post("k"));
     let (before, started) = (operations(), Instant::now());
     let answers = duplicates(scene, other.post("k"), 20, || {
-        // Each waiter arrives with three operations. Ten more take a shared poll 1.5s, and would
+        // Each waiter arrives with two operations. Ten more take a shared poll 1.5s, and would
         // take twenty separate ones a few milliseconds.
-        until("ten polls", || operations() >= before + 3.0 * 20.0 + 10.0);
+        until("ten polls", || operations() >= before + 2.0 * 20.0 + 10.0);
         assert!(started.elapsed() >= Duration::from_secs(1));
     });
     assert!(answers.iter().all(Answer::is_replay));
