@@ -208,7 +208,7 @@ impl Intake {
     }
 
     fn small_body(&self) -> Option<&[u8]> {
-        self.buffered.in_memory().map(|it| &it[..]).filter(|it| it.len() as u64 <= SMALL_BODY)
+        self.buffered.in_memory().filter(|it| it.len() as u64 <= SMALL_BODY)
     }
 
     async fn receive(&mut self, proxy: &Proxy, policy: &Policy) -> Result<(), Rejection> {
