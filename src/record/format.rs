@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// All but the payload of a value, unless its path is long.
-const USUAL_SIZE: usize = 320;
+const USUAL_SIZE: usize = 512;
 
 const RUNNING: u8 = b'r';
 const UNKNOWN: u8 = b'u';

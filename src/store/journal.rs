@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{Due, Put, RecordId, Revision};
@@ -70,13 +71,17 @@ impl Journal {
     }
 
     /// Returns the age of the youngest entry that had to make room.
-    pub fn push(&mut self, entry: Entry) -> Option<Duration> {
+    pub fn push(&mut self, mut entry: Entry) -> Option<Duration> {
         // A value that is written over itself, to index it, would seem to have been replaced.
         if entry.revision().is_some_and(|revision| entry.over == Slot::Value(revision)) {
             return None;
         }
-        let (now, log) =
-            (entry.at, &mut self.logs[usize::from(entry.size() > memory::FREE as usize)]);
+        let is_large = entry.size() > memory::FREE as usize;
+        // A small value's buffer may be twice its length, and only its length is counted.
+        if let Some(put) = entry.put.as_mut().filter(|_| !is_large) {
+            put.value = Bytes::copy_from_slice(&put.value);
+        }
+        let (now, log) = (entry.at, &mut self.logs[usize::from(is_large)]);
         log.size += entry.size();
         log.entries.push_back(entry);
         let mut age = None;
