@@ -131,7 +131,7 @@ fn an_idle_http2_connection_keeps_no_answer_in_memory() {
     let proxy = scene.patient("server.max_memory = '16MiB'");
     scene.upstream.on(|_| {
         let noise = (0..250 << 10).map(|_| rand::random()).collect::<Vec<u8>>();
-        Reply::bytes(201, noise).header("X-Id", &rand::random::<u32>().to_string())
+        Reply::bytes(201, noise).header("X-Id", rand::random::<u32>().to_string())
     });
     let client = Http2::connect(&proxy, None);
     // Together these are several times what reads may hold, so none may stay.
