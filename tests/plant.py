@@ -168,7 +168,7 @@ def catch(fault: Fault) -> str | None:
 
 def main() -> None:
     shutil.rmtree(COPY, ignore_errors=True)
-    for folder in ["src", "benches"]:
+    for folder in ["src", "benches", "tests"]:
         shutil.copytree(ROOT / folder, COPY / folder, copy_function=shutil.copy)
     for file in ["Cargo.toml", "Cargo.lock", "proxy.toml.example"]:
         shutil.copy(ROOT / file, COPY)
