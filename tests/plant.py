@@ -106,7 +106,13 @@ FAULTS = [
         "The background lookup frees a write when its reply is unclear",
         "record/decide.rs",
         "matches!(lookup, LookupResult::Absent)",
-        "!matches!(lookup, LookupResult::Found(_))",
+        "matches!(lookup, LookupResult::Absent | LookupResult::Unclear(_))",
+    ),
+    Fault(
+        "The background lookup frees a write on a 404",
+        "record/decide.rs",
+        "matches!(lookup, LookupResult::Absent)",
+        "matches!(lookup, LookupResult::Absent | LookupResult::NotFound)",
     ),
     Fault(
         "A claim is not in the index until it is renewed",

@@ -1,6 +1,6 @@
 //! `idemproxy explain`.
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, convert::Infallible, io};
 
 use http::{HeaderName, HeaderValue, Request, header::CONTENT_TYPE, request::Parts};
 use serde_json::json;
@@ -299,11 +299,12 @@ fn ask(question: &Question, sources: &Sources) -> Result<String, Failure> {
             )
             .await
         })?;
-    Ok(match LookupResult::of(question, &reply) {
-        Ok(LookupResult::Found(json)) => {
+    let status = reply.status();
+    Ok(match LookupResult::of(question, Ok::<_, Infallible>(reply)) {
+        LookupResult::Found(json) => {
             format!("found, so a retry would get {}", String::from_utf8_lossy(&json))
         }
-        Ok(_) => format!("absent ({})", reply.status()),
-        Err(cause) => format!("it proved nothing: {cause}"),
+        LookupResult::Unclear(cause) => format!("it proved nothing: {cause}"),
+        _ => format!("absent ({status})"),
     })
 }

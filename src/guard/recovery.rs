@@ -67,14 +67,12 @@ async fn look_up(
     write: &Write,
     question: &Question,
 ) -> LookupResult {
-    let reply = guard
-        .look_up(write, question.target.clone(), question.headers.clone())
-        .await
-        .map_err(|it| it.to_string());
-    reply.and_then(|reply| LookupResult::of(question, &reply)).unwrap_or_else(|cause| {
+    let reply = guard.look_up(write, question.target.clone(), question.headers.clone()).await;
+    let result = LookupResult::of(question, reply);
+    if let LookupResult::Unclear(cause) = &result {
         warn_throttled!(record = %write.id, cause, "a recovery lookup proved nothing");
-        LookupResult::Unclear
-    })
+    }
+    result
 }
 
 /// Makes what a lookup found the record's answer.

@@ -65,30 +65,24 @@ impl<S: Store, U: Upstream> Holds<S, U> {
 
         let result = match record.question(id, &input, &policy.recovery, &ledger.sealer) {
             Ok(question) => {
-                let reply = upstream::lookup(
-                    &self.upstream,
-                    question.target.clone(),
-                    question.headers.clone(),
-                    timeout,
-                )
-                .await;
-                reply
-                    .map_err(|error| error.to_string())
-                    .and_then(|reply| LookupResult::of(&question, &reply))
+                let (target, headers) = (question.target.clone(), question.headers.clone());
+                let reply = upstream::lookup(&self.upstream, target, headers, timeout).await;
+                LookupResult::of(&question, reply)
             }
-            Err(NoQuestion::NoValue(cause)) => Err(cause),
-            Err(NoQuestion::NotNeeded) => Ok(LookupResult::Skipped),
-            Err(NoQuestion::Unreadable) => Err("its checkpoint cannot be decrypted".into()),
+            Err(NoQuestion::NoValue(cause)) => LookupResult::Unclear(cause),
+            Err(NoQuestion::NotNeeded) => LookupResult::Skipped,
+            Err(NoQuestion::Unreadable) => {
+                LookupResult::Unclear("its checkpoint cannot be decrypted".into())
+            }
         };
         let author = |reason| operator.clone().unwrap_or_else(|| Author::proxy(reason));
-        let free =
-            result.as_ref().ok().and_then(|result| may_free(record, &policy.recovery, result));
+        let free = may_free(record, &policy.recovery, &result);
         let (finding, detail) = match (result, free) {
-            (Ok(LookupResult::Found(_)), _) if holder == Holder::Other => (
+            (LookupResult::Found(_), _) if holder == Holder::Other => (
                 Finding::Unclear,
                 Some("another write has its reference, and may have made what was found".into()),
             ),
-            (Ok(LookupResult::Found(json)), _) => {
+            (LookupResult::Found(json), _) => {
                 let reference = record.reference().map(|link| (link, Audience::default()));
                 let (_, has_body) = lookups::adopt(ledger, id, &found, policy, reference, json)
                     .await?
@@ -113,10 +107,10 @@ impl<S: Store, U: Upstream> Holds<S, U> {
                 self.report(id, record, Action::Freed, author("the lookup found nothing")).await;
                 return Ok(Looked::Freed);
             }
-            (Ok(LookupResult::Absent), _) => (Finding::Absent, None),
-            (Ok(LookupResult::NotFound), _) => (Finding::NotFound, None),
-            (Ok(LookupResult::Skipped | LookupResult::Unclear), _) => (Finding::Unclear, None),
-            (Err(cause), _) => {
+            (LookupResult::Absent, _) => (Finding::Absent, None),
+            (LookupResult::NotFound, _) => (Finding::NotFound, None),
+            (LookupResult::Skipped, _) => (Finding::Unclear, None),
+            (LookupResult::Unclear(cause), _) => {
                 warn_throttled!(record = %id, cause, "a recovery lookup proved nothing");
                 (Finding::Unclear, Some(cause))
             }

@@ -105,7 +105,7 @@ impl Recovery<'_> {
         let Self { write, attempt, quiet_in } = self;
         let is_absent = match lookup {
             LookupResult::Found(json) => return RecoveryStep::Adopt(json),
-            LookupResult::Unclear => return RecoveryStep::Hold(hold(write, Some(LOOK_AGAIN))),
+            LookupResult::Unclear(_) => return RecoveryStep::Hold(hold(write, Some(LOOK_AGAIN))),
             LookupResult::Absent | LookupResult::NotFound => true,
             LookupResult::Skipped => false,
         };

@@ -1,6 +1,6 @@
 //! What the reply to a recovery lookup proves, and when the next one is due.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
@@ -19,12 +19,17 @@ pub enum LookupResult {
     /// A 2xx reply says so.
     Absent,
     NotFound,
-    Unclear,
+    /// With the reason why it proves nothing.
+    Unclear(String),
 }
 
 impl LookupResult {
-    /// Fails with the reason why the reply proves nothing.
-    pub fn of(question: &Question, reply: &Response<Bytes>) -> Result<Self, String> {
+    pub fn of(question: &Question, reply: Result<Response<Bytes>, impl Display>) -> Self {
+        let reply = reply.map_err(|error| error.to_string());
+        reply.and_then(|reply| Self::proved_by(question, &reply)).unwrap_or_else(Self::Unclear)
+    }
+
+    fn proved_by(question: &Question, reply: &Response<Bytes>) -> Result<Self, String> {
         let (status, path) = (reply.status(), question.select.as_ref());
         // With a `select`, the target is a search, and a 404 says that it is the wrong one.
         if status == StatusCode::NOT_FOUND && path.is_none() {

@@ -98,6 +98,11 @@ impl Upstream for Process {
                 let connection = Connection { closed, proxy: self.clone() };
                 tokio::spawn(write(connection, receive(&world, sent, &head.headers), head.headers))
             }
+            // Many backends hide from a stranger that a row exists.
+            None if self.is_background && world.fault(3, 1).is_some() => {
+                world.note("hidden", &head.uri);
+                tokio::spawn(async { Some((404, String::new())) })
+            }
             None => tokio::spawn(read(world, head.uri, head.headers)),
         };
         self.step().await;
@@ -304,7 +309,12 @@ async fn read(world: Arc<World>, target: http::Uri, request: HeaderMap) -> Ended
         Some(_) => sleep(world.up_to(2_900)).await,
         None => {}
     }
-    Some((200, row.map_or("[]".into(), |row| format!(r#"[{{"id":{row}}}]"#))))
+    Some(match (target.path(), row) {
+        ("/payment", Some(row)) => (200, format!(r#"[{{"id":{row}}}]"#)),
+        (_, Some(row)) => (200, format!(r#"{{"id":{row}}}"#)),
+        ("/reference", None) if world.fault(2, 1).is_some() => (404, String::new()),
+        (_, None) => (200, "[]".into()),
+    })
 }
 
 /// Answers `unique.exists`. A row may have been cancelled since it was last asked about.

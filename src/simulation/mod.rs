@@ -105,7 +105,7 @@ fn the_promises_hold_under_faults() {
     });
     // A simulation that never gets anywhere breaks no promise either.
     let expected = "crash pause partition stall freed resolved expired unprotected cancelled reordered \
-        swept resumed resent omitted stored released replayed recovered \
+        swept hidden resumed resent omitted stored released replayed recovered \
         key_reused in_progress duplicate_reference quota_exceeded outcome_unknown \
         upstream_timeout upstream_unreachable store_unavailable";
     let missing: Vec<_> = expected.split_whitespace().filter(|it| !seen.contains(it)).collect();

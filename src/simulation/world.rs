@@ -54,7 +54,7 @@ match = "POST /Lookup"
 unique = { name = "orders", field = "reference", id = "id" }
 recovery.on_unknown = "resend_if_absent"
 recovery.background = true
-recovery.lookup = { get = "/reference?{body.reference}", select = "0", status = 201 }
+recovery.lookup = { get = "/reference?{body.reference}", status = 201 }
 
 [[route]]
 match = "POST /Checkpoint"
@@ -158,6 +158,8 @@ pub struct Process {
     /// Until then it cannot reach the store, but still reaches the backend.
     pub cut_off_until: Arc<Mutex<Instant>>,
     pub is_operator: bool,
+    /// Its lookups carry credentials that a record kept, which may have expired.
+    pub is_background: bool,
 }
 
 impl World {
@@ -299,6 +301,7 @@ impl World {
                 paused_until: Arc::new(Instant::now().into()),
                 cut_off_until: Arc::new(Instant::now().into()),
                 is_operator: false,
+                is_background: false,
             };
             let ledger = |is_operator| {
                 let process = Process { is_operator, ..process.clone() };
@@ -309,7 +312,7 @@ impl World {
             let holds = |is_operator| {
                 Holds::new(
                     ledger(is_operator),
-                    process.clone(),
+                    Process { is_background: true, ..process.clone() },
                     self.routes.clone(),
                     options.timeout,
                     METRICS.clone(),
