@@ -58,6 +58,11 @@ impl Digest {
     pub fn short(self) -> [u8; 16] {
         std::array::from_fn(|i| self.0[i])
     }
+
+    /// A short digest where a whole one may also stand. The rest is zeros.
+    pub fn padded(short: [u8; 16]) -> Self {
+        Self(std::array::from_fn(|index| short.get(index).copied().unwrap_or_default()))
+    }
 }
 
 impl From<digest::Digest> for Digest {

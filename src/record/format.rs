@@ -25,6 +25,8 @@ const RUNNING: u8 = b'r';
 const UNKNOWN: u8 = b'u';
 const QUIET: u8 = b'q';
 const DONE: u8 = b'd';
+/// Done, and written without the zeros of its fingerprint or the call that repeats its claim.
+const COMPACT: u8 = b'c';
 const UNDECIDED: u8 = b'p';
 const DECIDED: u8 = b's';
 
@@ -81,27 +83,33 @@ impl Stored for Record {
     }
 
     fn encode(&self, nonce: [u8; 8]) -> Bytes {
+        let (meta, digest) = (&self.meta, self.meta.fingerprint.digest);
         let kind = match self.attempt().map(|attempt| attempt.phase) {
             Some(Phase::Running) => RUNNING,
             Some(Phase::Unknown) => UNKNOWN,
             Some(Phase::Quiet) => QUIET,
+            None if self.call == meta.claim && digest == Digest::padded(digest.short()) => COMPACT,
             None => DONE,
         };
         let size = USUAL_SIZE + self.answer().map_or(0, |answer| answer.payload.0.len());
-        let meta = &self.meta;
         let mut out = start(nonce, kind, size, |out| {
             write_fingerprint_fields(&meta.fingerprint, out);
             self.attempt().into_iter().for_each(|attempt| write_attempt_fields(attempt, out));
             self.foreign.write(out);
         });
-        out.put_slice(&meta.fingerprint.digest.0);
+        match kind {
+            COMPACT => out.put_slice(&digest.short()),
+            _ => out.put_slice(&digest.0),
+        }
         out.put_slice(&meta.key.0);
         out.put_slice(&meta.caller.0);
         out.put_slice(&meta.claim.0);
         out.put_uint(meta.created, 6);
         put_duration(&mut out, meta.ttl);
         put_text(&mut out, &meta.request_line);
-        out.put_slice(&self.call.0);
+        if kind != COMPACT {
+            out.put_slice(&self.call.0);
+        }
         match &self.state {
             State::Open(attempt) => write_attempt(attempt, &mut out),
             State::Done(answer) => {
@@ -137,7 +145,10 @@ impl Stored for Record {
                     .try_for_each(|it| foreign.keep(tag, it))?,
             }
         }
-        fingerprint.digest = Digest(array(input)?);
+        fingerprint.digest = match kind {
+            COMPACT => Digest::padded(array(input)?),
+            _ => Digest(array(input)?),
+        };
         let meta = RecordMeta {
             fingerprint,
             key: Digest(array(input)?),
@@ -147,12 +158,12 @@ impl Stored for Record {
             ttl: duration(input)?,
             request_line: text(input)?,
         };
-        let call = CallId(array(input)?);
+        let call = if kind == COMPACT { meta.claim } else { CallId(array(input)?) };
         let mut state = match kind {
             RUNNING => State::Open(read_attempt(Phase::Running, input)?),
             UNKNOWN => State::Open(read_attempt(Phase::Unknown, input)?),
             QUIET => State::Open(read_attempt(Phase::Quiet, input)?),
-            DONE => {
+            DONE | COMPACT => {
                 let status = StatusCode::from_u16(input.try_get_u16()?).map_err(|_| Unreadable)?;
                 let [recovered, body_omitted] = read_flags(input)?;
                 let payload = Payload(value);

@@ -132,6 +132,23 @@ fn format_2_is_pinned() {
 }
 
 #[test]
+fn a_compact_record_is_pinned_and_a_resent_one_keeps_its_call() {
+    let mut record = running();
+    record.meta.fingerprint.scheme = Scheme(2);
+    record.meta.fingerprint.digest = Digest::padded([1; 16]);
+    let stored = answer().status_only().seal(false, Scheme::CURRENT, &sealer(b""), ID);
+    let mut done = end(&record, AttemptOutcome::Answered(stored)).unwrap();
+    let [ones, zeros, key, caller, claim, call] =
+        [("01", 16), ("00", 16), ("02", 32), ("03", 16), ("04", 16), ("05", 16)]
+            .map(|(it, n)| it.repeat(n));
+    let meta = format!("{key} {caller} {claim} 00006b49d200 00000036ee80 000007 504f5354202f61");
+    let answer = "00c9 02 00 000000";
+    assert_pinned(done.clone(), 2, &format!("64 010102 00 {ones} {zeros} {meta} {call} {answer}"));
+    done.call = done.meta.claim;
+    assert_pinned(done, 2, &format!("63 010102 00 {ones} {meta} {answer}"));
+}
+
+#[test]
 fn the_fields_that_tell_callers_apart_are_pinned() {
     let link = ReferenceLink { address: ID, id_field: None, ttl: None, success: vec![302] };
     let mut record = running_with(|it| (it.done_ttl, it.reference) = (Some(SECOND), Some(link)));

@@ -48,7 +48,8 @@ impl<T: Copy> ByScheme<T> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fingerprint {
     pub scheme: Scheme,
-    /// Of the request's meaning, under `scheme` and the route's `compare` settings.
+    /// Of the request's meaning, under `scheme` and the route's `compare` settings. Only the first
+    /// scheme uses more than half of it.
     pub digest: Digest,
     /// Of its bytes, which no scheme or setting changes. Only a keyed write has one.
     pub raw: Option<ShortDigest>,

@@ -153,7 +153,7 @@ impl Write {
         let fingerprint = Fingerprint {
             parts: outline.as_ref().map(Outline::digests).unwrap_or_default(),
             scheme: Scheme::CURRENT,
-            digest,
+            digest: Digest::padded(digest.short()),
             raw: raw.map(|raw| raw.within(&scope, &head.headers)),
             scope,
             site: compare

@@ -147,9 +147,10 @@ impl Receiver<'_> {
     /// announcing large bodies.
     fn must_spill(&mut self, to_come: u64) -> bool {
         let (size, bodies) = (self.pending.len() as u64, &self.spool.memory.bodies);
-        let is_bound_for_file =
-            self.file.is_some() || size.saturating_add(to_come) > self.max_in_memory;
-        size > FREE
+        let least_size = self.size().saturating_add(to_come);
+        let is_bound_for_file = self.file.is_some() || least_size > self.max_in_memory;
+        // A body that is known to be large gathers nothing for free: hundreds may arrive at once.
+        (size > 0 && least_size > FREE)
             && ((is_bound_for_file && size >= WRITE_SIZE)
                 || !self.room.get_or_insert_with(|| bodies.allowance()).grow_to(size))
     }

@@ -148,7 +148,7 @@ fn scheme_2_digests_and_edition_2_addresses_are_pinned() {
         let rest = [fingerprint.raw, fingerprint.signature, audience.digest];
         let rest = rest.into_iter().flatten().map(|it| hex::encode(it.0));
         let site = fingerprint.site.map(|it| hex::encode(it.0));
-        let all = [id.to_string(), fingerprint.digest.to_string()].into_iter().chain(site);
+        let all = [id.to_string(), hex::encode(fingerprint.digest.short())].into_iter().chain(site);
         all.chain(rest).collect::<Vec<_>>().join(" ")
     };
     let (host, unique) = (("host", "A.test:80"), "unique = { name = 'n', field = 'a' }");
