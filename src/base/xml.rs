@@ -19,6 +19,7 @@ const MAX_DEPTH: usize = 128;
 /// Every element and attribute is handed its namespace, so a long one would multiply the work.
 const MAX_NAMESPACE: usize = 512;
 const SCHEMA_INSTANCE: &str = "http://www.w3.org/2001/XMLSchema-instance";
+const SOAP_ENCODING: &str = "http://www.w3.org/2003/05/soap-encoding";
 const SECURITY_UTILITY: &str =
     "http://docs.oasis-open.org/wss/2004/01/oasis-200401-wss-wssecurity-utility-1.0.xsd";
 
@@ -48,6 +49,14 @@ pub struct Attribute<'a> {
 }
 
 impl Element<'_> {
+    /// Whether it only points at its value, as in the `multiRef` style of SOAP 1.1 or 1.2.
+    pub fn is_pointer(&self) -> bool {
+        self.attributes.iter().any(|it| match (it.namespace, it.name) {
+            ("", "href") => it.value.starts_with('#'),
+            pair => pair == (SOAP_ENCODING, "ref"),
+        })
+    }
+
     pub fn is_nil(&self) -> bool {
         self.attributes.iter().any(|it| {
             it.is_of_schema() && it.name == "nil" && matches!(it.value.trim(), "true" | "1")

@@ -1,7 +1,7 @@
 //! `idemproxy init`. What it is not sure of, it writes as a comment.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     io::{self, Write},
 };
 
@@ -22,6 +22,8 @@ const USUAL_CREDENTIALS: [&str; 4] = ["Authorization", "X-API-Key", "API-Key", "
 const USUAL_KEYS: [&str; 2] = ["Idempotency-Key", "X-Idempotency-Key"];
 const MAYBE_PAYMENT: &str =
     "# preset = \"payment\"  # if these move money, once every client sends a key";
+const MAYBE_WEBHOOK: &str =
+    "# preset = \"webhook\"  # if one sender delivers events here; all callers then share answers";
 
 #[derive(clap::Args)]
 #[command(after_help = "With --admin it reads the report of a proxy that runs with --observe.")]
@@ -39,6 +41,9 @@ struct Draft {
     when: Option<String>,
     lines: Vec<String>,
 }
+
+/// A pattern as the router sees it, since two routes that match alike are an error.
+type Shape = (Method, Vec<String>);
 
 pub fn run(
     arguments: &Arguments,
@@ -58,7 +63,10 @@ pub fn run(
         _ => report::fetch(&arguments.remote, admins, sources)?,
     };
     let mut drafts: Vec<_> = api.iter().flat_map(Api::writes).map(|it| from_api(&it)).collect();
-    drafts.extend(report.endpoints.iter().flat_map(from_report));
+    let has_key = |it: &Operation<'_>| it.key_header().is_some() || it.key_field().is_some();
+    let keyed = api.iter().flat_map(Api::writes).filter(has_key);
+    let keyed: HashSet<_> = keyed.map(|it| shape(&it.pattern)).collect();
+    drafts.extend(report.endpoints.iter().flat_map(|it| from_report(it, &keyed)));
     for write in api.iter().flat_map(Api::unmatchable) {
         let write = printable(&write);
         writeln!(
@@ -128,6 +136,10 @@ fn callers(api: Option<&Api>, report: &Report) -> Vec<String> {
         format!("caller.headers = {}", list(&[&USUAL_CREDENTIALS[..], &headers].concat()))
     }));
     lines.extend((!cookies.is_empty()).then(|| format!("caller.cookies = {}", list(&cookies))));
+    if !headers.is_empty() && report.endpoints.iter().any(|it| it.traits.contains_key("cookies")) {
+        lines.push("# Users may share such a header, and differ only in their cookies.".into());
+        lines.push("compare.headers = [\"Cookie\"]".into());
+    }
     if report.endpoints.iter().any(|it| it.is("signed")) {
         lines.push(
             "# Some credentials are signed anew for each request. Say which part names the caller:"
@@ -168,13 +180,17 @@ fn from_api(operation: &Operation<'_>) -> Draft {
     Draft { pattern: operation.pattern.clone(), when: None, lines }
 }
 
-fn from_report(endpoint: &Endpoint) -> Vec<Draft> {
+/// `keyed` are the endpoints that are known to take a key, whatever their traffic had.
+fn from_report(endpoint: &Endpoint, keyed: &HashSet<Shape>) -> Vec<Draft> {
     let Ok(pattern) = endpoint.pattern.parse::<Pattern>() else { return Vec::new() };
     let protocol = endpoint.protocol.as_deref();
     let is_retried = endpoint.verdict == Verdict::Retries;
+    let has_keys = endpoint.keyed > 0
+        || endpoint.traits.keys().any(|it| it.to_lowercase().contains("idempot"))
+        || keyed.contains(&shape(&pattern));
     let preset = protocol
         .or(endpoint.is("webhook").then_some("webhook"))
-        .or((is_retried && endpoint.is("form") && endpoint.keyed == 0).then_some("form"));
+        .or((is_retried && endpoint.is("form") && !has_keys).then_some("form"));
     let preset_line = preset.map(|preset| format!("preset = {}", quote(preset)));
     // For the URL's other operations, those that have not been seen included.
     let mut drafts = Vec::from_iter(protocol.map(|_| Draft {
@@ -191,7 +207,7 @@ fn from_report(endpoint: &Endpoint) -> Vec<Draft> {
         && (is_retried || endpoint.verdict == Verdict::Unclear)
         && is_post
     {
-        lines.extend(by_request(endpoint));
+        lines.extend(by_request(endpoint, has_keys));
     }
     for (setting, area) in [("ignore", "body."), ("ignore_query", "query.")] {
         let names: Vec<_> =
@@ -215,6 +231,8 @@ fn from_report(endpoint: &Endpoint) -> Vec<Draft> {
     }
     if moves_money(&pattern) && preset.is_none() {
         lines.push(MAYBE_PAYMENT.into());
+    } else if is_post && preset.is_none() && endpoint.pattern.contains("hook") {
+        lines.push(MAYBE_WEBHOOK.into());
     }
     if lines.is_empty() && (protocol.is_some() || (endpoint.repeats == 0 && preset.is_none())) {
         return drafts;
@@ -244,11 +262,9 @@ fn when(protocol: &str, operation: &str) -> Option<String> {
 }
 
 /// Takes the same request for a retry, for twice as long as retries have taken.
-fn by_request(endpoint: &Endpoint) -> Vec<String> {
+fn by_request(endpoint: &Endpoint, has_keys: bool) -> Vec<String> {
     // One `ttl` serves both kinds: a short one would forget keys, and a long one drop what is meant.
-    let is_mixed = endpoint.keyed > 0
-        || endpoint.traits.keys().any(|it| it.to_lowercase().contains("idempot"));
-    let off = if endpoint.verdict == Verdict::Retries && !is_mixed { "" } else { "# " };
+    let off = if endpoint.verdict == Verdict::Retries && !has_keys { "" } else { "# " };
     let seconds = (endpoint.longest_retry_gap_ms / 500).clamp(10, 600);
     let caution = "# Some of its writes have keys, which this short ttl would also apply to.";
     let settings = [
@@ -257,7 +273,7 @@ fn by_request(endpoint: &Endpoint) -> Vec<String> {
         format!("{off}hold_ttl = \"1h\"  # or this long, if its outcome is in doubt"),
         format!("{off}wait = \"30s\"  # a repeat waits for the first one's answer"),
     ];
-    is_mixed.then(|| caution.into()).into_iter().chain(settings).collect()
+    has_keys.then(|| caution.into()).into_iter().chain(settings).collect()
 }
 
 /// What could be made of a field that names the write.
@@ -294,20 +310,21 @@ fn moves_money(pattern: &Pattern) -> bool {
         .contains(&last)
 }
 
+fn shape(pattern: &Pattern) -> Shape {
+    let unnamed = |segment: &Segment| match segment {
+        Segment::Literal(text) => String::from_utf8_lossy(text).to_lowercase(),
+        Segment::Parameter(_) => "{}".into(),
+        Segment::Framed(_, frame) => format!("{:?}", frame.folded()),
+        Segment::Tail(_) => "{*}".into(),
+    };
+    (pattern.method.clone(), pattern.segments.iter().map(unnamed).collect())
+}
+
 /// Joins the drafts of one route, and then the routes that have the same lines.
 fn group(drafts: Vec<Draft>) -> Vec<(Vec<String>, Vec<String>)> {
     let (mut routes, mut by_shape) = (Vec::<Draft>::new(), HashMap::new());
     for Draft { pattern, when, lines } in drafts {
-        // As the router sees it, since two routes that match alike are an error.
-        let unnamed = |segment: &Segment| match segment {
-            Segment::Literal(text) => String::from_utf8_lossy(text).to_lowercase(),
-            Segment::Parameter(_) => "{}".into(),
-            Segment::Framed(_, frame) => format!("{:?}", frame.folded()),
-            Segment::Tail(_) => "{*}".into(),
-        };
-        let shape =
-            (pattern.method.clone(), pattern.segments.iter().map(unnamed).collect::<Vec<_>>());
-        let index = *by_shape.entry((shape, when.clone())).or_insert(routes.len());
+        let index = *by_shape.entry((shape(&pattern), when.clone())).or_insert(routes.len());
         if index == routes.len() {
             routes.push(Draft { pattern, when, lines: Vec::new() });
         }

@@ -75,8 +75,10 @@ impl<S: Store, U: Upstream> Attempt<'_, S, U> {
             }
         };
         let stored = self.store(&outcome).await;
-        if let (Ok(Change::Freed), Some(Reply::Forwarded(_, it))) = (&stored, &reply)
+        if let (AttemptOutcome::Released, Some(Reply::Forwarded(_, it))) = (&outcome, &reply)
             && it.status().is_server_error()
+            && self.claim.would_free(&AttemptOutcome::Released)
+            && !matches!(stored, Ok(Change::Taken(_)))
             && crate::record::outcome_of_status::<()>(write, it.status())
                 == Some(AttemptOutcome::Released)
             && it.status() != StatusCode::SERVICE_UNAVAILABLE

@@ -154,6 +154,10 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
         self.apply(|| Event::Ended { token, outcome }).await
     }
 
+    pub fn would_free(&self, outcome: &AttemptOutcome<StoredAnswer>) -> bool {
+        self.record().apply(Event::Ended { token: self.token, outcome }) == Ok(None)
+    }
+
     /// Whether [`Self::end`] has freed the key, given what it returned.
     pub fn has_freed(&self, change: &Change, outcome: &AttemptOutcome<StoredAnswer>) -> bool {
         match change {
@@ -161,8 +165,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
             // A removal whose reply was lost finds the record gone when it is repeated. After a
             // whole `ttl`, it may be another attempt's record that has expired instead.
             Change::Gone { .. } => {
-                self.record().apply(Event::Ended { token: self.token, outcome }) == Ok(None)
-                    && self.renewed.elapsed() < self.record().meta().ttl
+                self.would_free(outcome) && self.renewed.elapsed() < self.record().meta().ttl
             }
             Change::Written | Change::Taken(_) => false,
         }

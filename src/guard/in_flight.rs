@@ -47,13 +47,20 @@ impl InFlight {
     /// `None` at the limit.
     pub fn enter(self: &Arc<Self>) -> Option<Ticket> {
         let mut tickets = lock(&self.tickets);
-        (tickets.open.len() < self.limit).then(|| {
-            let number = tickets.next;
-            tickets.next += 1;
-            tickets.open.insert(number);
-            self.gauge.inc();
-            Ticket(self.clone(), number)
-        })
+        (tickets.open.len() < self.limit).then(|| self.issue(&mut tickets))
+    }
+
+    /// For a write that was let in before, and must be finished whatever the limit.
+    pub fn reenter(self: &Arc<Self>) -> Ticket {
+        self.issue(&mut lock(&self.tickets))
+    }
+
+    fn issue(self: &Arc<Self>, tickets: &mut Tickets) -> Ticket {
+        let number = tickets.next;
+        tickets.next += 1;
+        tickets.open.insert(number);
+        self.gauge.inc();
+        Ticket(self.clone(), number)
     }
 
     pub fn is_draining(&self) -> bool {

@@ -43,7 +43,7 @@ use crate::{
     record::{Action, Answer, Record, StoredAnswer, decide},
     request::Write,
     store::{Store, StoreError},
-    telemetry::{Gap, Metrics, warn_throttled},
+    telemetry::{Gap, Metrics},
     upstream,
     upstream::Upstream,
 };
@@ -169,6 +169,31 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         peeked: Option<&Peeked>,
     ) -> Option<Reply> {
         let record = &peeked.filter(|it| it.id == write.id)?.record;
+        self.replay_found(write, request, record).await
+    }
+
+    /// For a write that there is no room to send. It changes nothing in the store.
+    pub async fn replay_only(&self, write: &Write, request: &HeaderMap) -> Reply {
+        let record = match self.ledger.load::<Record>(write.id).await {
+            Ok(Some(found)) => found.value,
+            Err(error @ StoreError::Unreadable) => return self.refuse_for(write, &error),
+            Ok(None) | Err(_) => return Reply::Refused(Code::Overloaded.into()),
+        };
+        let refused = || match decide(&record, write, request, None) {
+            Action::Refuse(refusal) => Reply::Refused(refusal),
+            _ => Reply::Refused(Code::Overloaded.about(write.id)),
+        };
+        self.replay_found(write, request, &record).await.unwrap_or_else(refused)
+    }
+
+    /// For a write that has not waited for the record, so a fleeting one may be another visitor's.
+    async fn replay_found(
+        &self,
+        write: &Write,
+        request: &HeaderMap,
+        record: &Record,
+    ) -> Option<Reply> {
+        (!write.is_fleeting).then_some(())?;
         let Action::Replay(answer) = decide(record, write, request, None) else { return None };
         if write.is_for_another_site(&record.meta().fingerprint) {
             self.report_gap(write, Gap::OtherHost);
@@ -177,28 +202,9 @@ impl<S: Store, U: Upstream> Guard<S, U> {
         Some(replay.unwrap_or_else(|error| self.refuse_for(write, &error)))
     }
 
-    /// For a write that there is no room to send. It changes nothing in the store.
-    pub async fn replay_only(&self, write: &Write, request: &HeaderMap) -> Reply {
-        let overloaded = || Reply::Refused(Code::Overloaded.into());
-        let Ok(Some(found)) = self.ledger.load::<Record>(write.id).await else {
-            return overloaded();
-        };
-        match decide(&found.value, write, request, None) {
-            Action::Replay(answer) => self
-                .replay(write, &found.value, answer)
-                .await
-                .unwrap_or_else(|error| self.refuse_for(write, &error)),
-            Action::Refuse(refusal) => Reply::Refused(refusal),
-            Action::Wait | Action::MarkUnknown | Action::Recover(_) => {
-                Reply::Refused(Code::Overloaded.about(write.id))
-            }
-        }
-    }
-
     fn refuse_for(&self, write: &Write, error: &StoreError) -> Reply {
         if matches!(error, StoreError::Unreadable) {
-            self.metrics.unreadable.inc();
-            warn_throttled!(record = %write.id, "a record cannot be read: store.encryption_keys lacks the key that sealed it, or a later release wrote it");
+            self.metrics.unreadable(write.id);
         }
         Reply::Refused(Code::StoreUnavailable.about(write.id))
     }

@@ -28,6 +28,7 @@ pub struct Unclaimed<'g, S, U> {
 
 impl<'g, S: Store, U: Upstream> Unclaimed<'g, S, U> {
     pub fn new(claim: Claim<'g, S, U>, error: &StoreError, had_record: bool) -> Self {
+        let had_record = had_record || matches!(error, StoreError::Occupied(_));
         Self { in_doubt: matches!(error, StoreError::MaybeApplied(_)).then_some(claim), had_record }
     }
 

@@ -13,10 +13,11 @@ use crate::{
     upstream::Upstream,
 };
 
+/// Holds since when, in seconds, no scan has found a recent record of that release.
 const COMPLETE: Address = Address(Space::Chores, RecordId(*b"index is filled "));
 /// While this is there, no other replica starts a scan.
 const NOT_DUE: Address = Address(Space::Chores, RecordId(*b"no scan is due  "));
-/// How soon the next scan is due, while a replica of that release may be writing and otherwise.
+/// The shortest and the longest time between two scans.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(300), Duration::from_secs(86_400)];
 /// Between the steps of a scan, to leave the store to the writes.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -60,23 +61,41 @@ impl<S: Store, U: Upstream> Holds<S, U> {
             }
             sleep(PAUSE).await;
         }
-        if ledger.has_index() {
-            let (_, put) = flag(COMPLETE, 30 * INTERVALS[1]);
-            // What such a replica writes next is not indexed, so listings must go on scanning.
-            let put = Some(put).filter(|_| !is_mixed);
-            match (ledger.load_from::<Document>(COMPLETE).await?, put) {
-                (Some(found), put) => _ = ledger.swap(COMPLETE, found.revision, put).await?,
-                (None, Some(put)) => _ = ledger.insert::<Document>(COMPLETE, put).await?,
-                (None, None) => {}
-            }
-            ledger
-                .swap(
-                    NOT_DUE,
-                    turn.revision,
-                    Some(flag(NOT_DUE, INTERVALS[usize::from(!is_mixed)]).1),
-                )
-                .await?;
+        if !ledger.has_index() {
+            return Ok(());
         }
+        let (found, now) = (ledger.load_from::<Document>(COMPLETE).await?, ledger.now());
+        let since = found.as_ref().and_then(|it| it.value.open(&ledger.sealer, COMPLETE.1).ok());
+        // What such a replica writes next is not indexed, so listings must go on scanning.
+        let since = (!is_mixed).then(|| since.unwrap_or(now.as_secs()));
+        let complete = |since| {
+            Document::new(&since, &ledger.sealer, COMPLETE.1, Some(30 * INTERVALS[1]), None)
+        };
+        match (found, since.map(|since| ledger.prepare(complete(since)).1)) {
+            (Some(found), put) => _ = ledger.swap(COMPLETE, found.revision, put).await?,
+            (None, Some(put)) => _ = ledger.insert::<Document>(COMPLETE, put).await?,
+            (None, None) => {}
+        }
+        ledger.swap(NOT_DUE, turn.revision, Some(flag(NOT_DUE, interval(since, now)).1)).await?;
         Ok(())
+    }
+}
+
+/// An old replica may only have been idle, so the scans thin out slowly: each waits for as long as
+/// the index has seemed complete.
+fn interval(complete_since: Option<u64>, now: Duration) -> Duration {
+    let age = complete_since.map(|since| now.saturating_sub(Duration::from_secs(since)));
+    age.unwrap_or_default().clamp(INTERVALS[0], INTERVALS[1])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scans_thin_out_from_five_minutes_to_a_day() {
+        let wait = |since| interval(since, Duration::from_secs(1_000_000)).as_secs();
+        let since = [None, Some(1_000_000), Some(1_000_060), Some(996_400), Some(0)];
+        assert_eq!(since.map(wait), [300, 300, 300, 3600, 86_400]);
     }
 }

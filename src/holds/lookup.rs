@@ -42,7 +42,7 @@ impl<S: Store, U: Upstream> Holds<S, U> {
     ) -> Result<Looked, AdminError> {
         let ledger = &*self.ledger;
         let found = self.mark_held(id, ledger.load(id).await?.ok_or(AdminError::NotFound)?).await?;
-        let route = self.route_of(&found.value);
+        let route = self.own_route(&found.value).ok_or(Conflict::NoLookup)?;
         let (policy, timeout) = (&route.policy, route.policy.timeout.unwrap_or(self.timeout));
         let details = found
             .value

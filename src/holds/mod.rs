@@ -61,11 +61,21 @@ impl<S: Store, U: Upstream> Holds<S, U> {
         Self { ledger, upstream, routes, timeout, metrics }
     }
 
-    /// The route that made a record or, where that is not known, the one that its path has now.
+    /// The route that made a record, if the record names it and the file still has it.
+    fn own_route(&self, record: &Record) -> Option<Arc<Route>> {
+        self.routes.load().labelled(&record.details()?.route).cloned()
+    }
+
+    /// Its own route or else a guess, which must not decide what a lookup asks: of the routes that
+    /// its path has now, the one that waits the longest.
     pub fn route_of(&self, record: &Record) -> Arc<Route> {
-        let (routes, (method, path)) = (self.routes.load(), record.meta().method_and_path());
-        let by_path = || method::parse(method).map_or(&routes.default, |it| routes.find(&it, path));
-        record.details().and_then(|it| routes.labelled(&it.route)).unwrap_or_else(by_path).clone()
+        self.own_route(record).unwrap_or_else(|| {
+            let (routes, (method, path)) = (self.routes.load(), record.meta().method_and_path());
+            let candidates = method::parse(method).map(|it| routes.candidates(&it, path));
+            let slowest =
+                candidates.into_iter().flatten().max_by_key(|it| it.policy.recovery.resend_after);
+            slowest.unwrap_or_else(|| routes.default.clone())
+        })
     }
 
     /// Whether the upstream may still be working on an open record's write.

@@ -15,9 +15,10 @@ use super::{AdminError, Holds, RecordId};
 use crate::{
     base::{digest::CallId, sync::lock},
     ledger::{Item, Versioned, history},
-    record::{Cause, Stored},
+    record::{Cause, Record, Stored},
     request::Route,
     store::{Place, Query, Space, Store, StoreError},
+    telemetry::warn_throttled,
     upstream::Upstream,
 };
 
@@ -158,6 +159,7 @@ impl<S: Store, U: Upstream> Sweeper<S, U> {
         let Ok(found) = ledger.load_item(id).await else { return };
         // It may be a later release's held write, whose own replicas need its place.
         if found.as_ref().is_some_and(|it| matches!(it.value, Item::Unreadable)) {
+            holds.metrics.unreadable(id);
             lock(&self.known).remove(&id);
             return;
         }
@@ -197,12 +199,7 @@ impl<S: Store, U: Upstream> Sweeper<S, U> {
             history::log_held(ledger, id, &record);
         }
         let route = holds.route_of(&record);
-        let (recovery, timeout) =
-            (&route.policy.recovery, route.policy.timeout.unwrap_or(holds.timeout));
-        let next_lookup = record
-            .next_lookup_in(recovery, timeout)
-            .filter(|_| recovery.background)
-            .map(|wait| read_at + wait);
+        let next_lookup = self.next_lookup_in(id, &record).map(|wait| read_at + wait);
         let (left, is_reported) =
             (record.ttl_remaining().unwrap_or(Duration::MAX), marked.is_ok() && noted.is_ok());
         let known = Known {
@@ -216,6 +213,23 @@ impl<S: Store, U: Upstream> Sweeper<S, U> {
             is_reported,
         };
         lock(&self.known).insert(id, known);
+    }
+
+    /// `None` if it is to have no background lookup. Warns if it has lost the one that it had.
+    fn next_lookup_in(&self, id: RecordId, record: &Record) -> Option<Duration> {
+        let (holds, details) = (&*self.holds, record.details()?);
+        if !details.is_readable(&holds.ledger.sealer, id) {
+            holds.metrics.unreadable(id);
+            return None;
+        }
+        details.has_kept_lookup().then_some(())?;
+        let Some(route) = holds.own_route(record) else {
+            warn_throttled!(record = %id, route = %String::from_utf8_lossy(&details.route), "a held write is not looked up, since the file no longer has its route");
+            return None;
+        };
+        let (recovery, timeout) =
+            (&route.policy.recovery, route.policy.timeout.unwrap_or(holds.timeout));
+        record.next_lookup_in(recovery, timeout).filter(|_| recovery.background)
     }
 
     fn publish(&self) {

@@ -284,6 +284,11 @@ impl Policy {
             .chain(in_lookup)
     }
 
+    /// Whether keyless writes are addressed as the first release did it.
+    pub fn is_first_edition(&self) -> bool {
+        self.compare.edition == Edition::First && !self.when.is_in_address()
+    }
+
     /// Every field of a request's body whose value is needed.
     pub fn fields_read(&self) -> impl Iterator<Item = &FieldPath> {
         (self.fields_named())
@@ -317,7 +322,11 @@ impl Policy {
         let unique = (self.unique.as_ref()).map(|unique| (&unique.name, &unique.field));
         let key = (&self.key.headers, &self.key.field, &self.dedupe_by);
         let extract = extract.as_ref().map(|extract| (&extract.header, &extract.pattern));
+        // The first edition hashes how often a field is read, so even a lookup can move an address.
+        let deduped = self.dedupe_by.iter().flat_map(|fields| &fields.0).flatten();
+        let reads = deduped.map(|path| self.fields_counted().filter(|&it| it == path).count());
         (
+            self.is_first_edition().then(|| reads.collect::<Vec<_>>()),
             headers,
             cookies,
             extract,

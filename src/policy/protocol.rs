@@ -17,6 +17,7 @@ pub struct Known {
     pub method: FieldPath,
     /// What stands for the document of an automatic persisted query.
     pub query_hash: FieldPath,
+    pub operation_name: FieldPath,
     pub action: FieldPath,
     pub security: FieldPath,
     /// What names someone within it.
@@ -35,6 +36,7 @@ pub static KNOWN: LazyLock<Known> = LazyLock::new(|| {
         id: FieldPath::known("id"),
         method: FieldPath::known("method"),
         query_hash: FieldPath::known("extensions.persistedQuery.sha256Hash"),
+        operation_name: FieldPath::known("operationName"),
         action: FieldPath::known("Envelope.Header.Action"),
         security: FieldPath::known(SECURITY),
         tokens: ["UsernameToken.Username", "BinarySecurityToken", "Assertion"].map(secured),
@@ -63,7 +65,7 @@ impl Protocol {
                 vec![action, security, a, b, c, password, password_type, signature, encrypted_key]
             }
             Self::Jsonrpc => vec![method],
-            Self::Graphql => vec![&KNOWN.query_hash],
+            Self::Graphql => vec![&KNOWN.query_hash, &KNOWN.operation_name],
         }
     }
 

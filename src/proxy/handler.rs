@@ -27,7 +27,7 @@ use super::{
     forwarding::{self, Peer},
     intake::{Intake, Rejection},
     pass, replay,
-    tap::Tap,
+    tap::{Routing, Tap},
 };
 use crate::{
     base::{
@@ -111,8 +111,9 @@ pub fn handle(
     }
     let upgrade = is_upgrade.then(|| hyper::upgrade::on(&mut request));
     let (mut request, mut tap) = (request.map(body::boxed), None);
+    let observes = |it: &&Matched| it.route.policy.mode == Mode::Observe && !is_upgrade;
     if let Some(Matched { route, .. }) =
-        matched.as_ref().filter(|it| it.route.policy.mode == Mode::Observe && !is_upgrade)
+        matched.as_ref().and_then(|it| it.candidates().find(observes))
     {
         let tapped = Tap::attach(&proxy, route, request, started);
         (request, tap) = (tapped.0, Some(tapped.1));
@@ -124,7 +125,10 @@ pub fn handle(
                 (matched.route.policy.mode, matched.route.policy.when_needs_body());
             let (call, answer) = Call::new(proxy.clone(), matched, request.headers(), started);
             let work: Pin<Box<dyn Future<Output = ()> + Send>> = match mode {
-                _ if needs_body => pinned(|| choose_route(call, Intake::new(request))),
+                _ if needs_body => {
+                    let routing = tap.as_ref().map(|tap| tap.routing());
+                    pinned(|| choose_route(call, Intake::new(request), routing))
+                }
                 Mode::Observe => pinned(|| observe(call, Intake::new(request))),
                 _ => pinned(|| enforce(call, Intake::new(request))),
             };
@@ -192,14 +196,24 @@ fn may_be_guarded(matched: &Matched, request: &HeaderMap) -> bool {
 }
 
 /// Reads the body to find which route takes a request.
-async fn choose_route(mut call: Call, mut intake: Intake) {
+async fn choose_route(mut call: Call, mut intake: Intake, routing: Option<Routing>) {
     let chosen = intake.choose_route(&mut call).await;
+    if let Some(routing) = routing {
+        routing.decide((!matches!(chosen, Ok(false))).then_some(&call.matched.route));
+    }
     let is_guarded = may_be_guarded(&call.matched, intake.headers());
+    // A body that could not be read may belong to any of the routes that are left.
+    let may_be_enforced = chosen.is_err()
+        && call.matched.candidates().any(|it| {
+            it.route.policy.mode == Mode::Enforce && may_be_guarded(it, intake.headers())
+        });
     match (chosen, call.matched.route.policy.mode) {
         (Ok(true), Mode::Enforce) if is_guarded => Box::pin(enforce(call, intake)).await,
         (Ok(true), Mode::Observe) if is_guarded => Box::pin(observe(call, intake)).await,
         (Err(rejection), mode)
-            if mode != Mode::Observe || matches!(rejection, Rejection::Broken) =>
+            if mode != Mode::Observe
+                || may_be_enforced
+                || matches!(rejection, Rejection::Broken) =>
         {
             call.reject(rejection);
             intake.discard();

@@ -61,10 +61,9 @@ impl Drop for ReadOn {
         if self.has_ended || self.body.is_end_stream() {
             return;
         }
-        // The ticket limits how many are read, and makes a drain wait for them.
-        let (Ok(runtime), Some(ticket)) = (Handle::try_current(), self.in_flight.enter()) else {
-            return;
-        };
+        let Ok(runtime) = Handle::try_current() else { return };
+        // The ticket keeps out new writes while too many are read, and makes a drain wait for them.
+        let ticket = self.in_flight.reenter();
         let mut body = std::mem::take(&mut self.body);
         runtime.spawn(timeout(self.time_limit, async move {
             while let Some(Ok(_)) = body.frame().await {}

@@ -11,6 +11,7 @@ use tokio::{runtime::Handle, time::Instant};
 use super::Proxy;
 use crate::{
     base::{body::Body, digest::Hasher, headers, memory::Allowance, outcome::Code, sync::lock},
+    policy::Mode,
     request::Route,
     survey::{Content, Observed, Survey},
 };
@@ -23,7 +24,7 @@ const SMALL_BODY: u64 = 16 << 10;
 /// Reports its write when it is dropped, which is early if the client leaves.
 pub struct Tap {
     survey: Arc<Survey>,
-    write: Option<(Arc<Route>, Parts)>,
+    head: Option<Parts>,
     copy: Arc<Mutex<Copy>>,
     /// `None` if it was not announced.
     size: Option<u64>,
@@ -31,7 +32,12 @@ pub struct Tap {
     status: Option<StatusCode>,
 }
 
+/// Tells a tap which route has taken its write, once the body has decided that.
+pub struct Routing(Arc<Mutex<Copy>>);
+
 struct Copy {
+    /// `None` if no route observes it after all.
+    route: Option<Arc<Route>>,
     bytes: Vec<u8>,
     room: Allowance,
     /// Takes the place of `bytes` once there is no room.
@@ -48,6 +54,7 @@ impl Tap {
     ) -> (Request<Body>, Box<Self>) {
         let (head, body) = request.into_parts();
         let copy = Arc::new(Mutex::new(Copy {
+            route: Some(route.clone()),
             bytes: Vec::new(),
             room: proxy.spool.memory.bodies.allowance(),
             hasher: None,
@@ -57,7 +64,7 @@ impl Tap {
         kept.extensions.clear();
         let tap = Self {
             survey: proxy.survey.clone(),
-            write: Some((route.clone(), kept)),
+            head: Some(kept),
             copy: copy.clone(),
             size: body.size_hint().exact(),
             started,
@@ -69,12 +76,22 @@ impl Tap {
         (Request::from_parts(head, body.inspect_frame(note).boxed_unsync()), Box::new(tap))
     }
 
+    pub fn routing(&self) -> Routing {
+        Routing(self.copy.clone())
+    }
+
     pub fn answered(&mut self, response: &Response<Body>) {
         let error = response.headers().get(headers::ERROR);
         // Its 502 would count as a write in doubt, but like a 503 it says that nothing ran.
         let is_unsent = error.is_some_and(|it| it == Code::UpstreamUnreachable.as_str());
         self.status =
             Some(if is_unsent { StatusCode::SERVICE_UNAVAILABLE } else { response.status() });
+    }
+}
+
+impl Routing {
+    pub fn decide(self, route: Option<&Arc<Route>>) {
+        lock(&self.0).route = route.filter(|it| it.policy.mode == Mode::Observe).cloned();
     }
 }
 
@@ -93,7 +110,8 @@ impl Copy {
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        let (Some((route, head)), Ok(runtime)) = (self.write.take(), Handle::try_current()) else {
+        let write = lock(&self.copy).route.take().zip(self.head.take());
+        let (Some((route, head)), Ok(runtime)) = (write, Handle::try_current()) else {
             return;
         };
         let (survey, copy, announced) = (self.survey.clone(), self.copy.clone(), self.size);

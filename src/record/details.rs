@@ -86,6 +86,10 @@ impl Details {
         opened.into_iter().flatten().map(|(name, value)| (text(name), text(value))).collect()
     }
 
+    pub fn is_readable(&self, sealer: &Sealer, id: RecordId) -> bool {
+        self.note.iter().chain(&self.kept_lookup).all(|it| sealer.open(id, it).is_ok())
+    }
+
     pub fn has_kept_lookup(&self) -> bool {
         self.kept_lookup.is_some()
     }

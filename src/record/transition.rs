@@ -81,7 +81,9 @@ pub enum Conflict {
     NotHeld,
     #[error("the write may still run, or has a checkpoint")]
     NotQuiet,
-    #[error("the record has no lookup to run; see recovery.background and store.encryption_keys")]
+    #[error(
+        "the record has no lookup to run, or its route's `match` or `when` has changed; see recovery.background and store.encryption_keys"
+    )]
     NoLookup,
     #[error("the record is being looked up, or has just changed")]
     Changing,

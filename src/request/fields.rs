@@ -59,7 +59,11 @@ impl Value {
 
 /// The values of those fields of a request that its route reads.
 #[derive(Clone, Debug, Default)]
-pub struct Fields(Vec<(FieldPath, Value, usize)>);
+pub struct Fields {
+    found: Vec<(FieldPath, Value, usize)>,
+    /// Those whose value lies, whole or in part, behind a pointer to another place in the body.
+    elsewhere: Vec<FieldPath>,
+}
 
 impl Fields {
     pub fn get(&self, path: &FieldPath) -> Option<&Value> {
@@ -68,13 +72,14 @@ impl Fields {
 
     /// The value, and how many times the field has one.
     pub fn with_count(&self, path: &FieldPath) -> Option<(&Value, usize)> {
-        let found = self.0.iter().find(|(known, ..)| known == path);
+        let found = self.found.iter().find(|(known, ..)| known == path);
         found.map(|(_, value, count)| (value, *count))
     }
 
     pub fn add(&mut self, path: &FieldPath, value: Value) {
-        let Some((_, known, count)) = self.0.iter_mut().find(|(known, ..)| known == path) else {
-            return self.0.push((path.clone(), value, 1));
+        let Some((_, known, count)) = self.found.iter_mut().find(|(known, ..)| known == path)
+        else {
+            return self.found.push((path.clone(), value, 1));
         };
         // Which repeat the upstream goes by is not known, so those that differ count together.
         if known.identity != value.identity {
@@ -82,5 +87,25 @@ impl Fields {
             *known = Value::composite(&[before.0, value.identity.0].concat());
         }
         *count += 1;
+    }
+
+    pub fn is_elsewhere(&self, path: &FieldPath) -> bool {
+        self.elsewhere.contains(path)
+    }
+
+    pub fn note_elsewhere(&mut self, path: &FieldPath) {
+        if !self.is_elsewhere(path) {
+            self.elsewhere.push(path.clone());
+        }
+    }
+
+    /// Makes the whole body part of each value that is elsewhere. Different writes may well have
+    /// the same pointer.
+    pub fn stand_in(&mut self, body: Digest) {
+        for path in &self.elsewhere {
+            let known = self.found.iter().position(|(known, ..)| known == path);
+            let here = known.map_or([0; 32], |index| self.found.remove(index).1.identity.0);
+            self.found.push((path.clone(), Value::composite(&[here, body.0].concat()), 1));
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::ParsedBody;
 use crate::policy::{
-    BodyComparison, DedupeBy, Edition, FieldPath, Placeholder, Policy, RecoveryLookup, ValueName,
+    BodyComparison, DedupeBy, FieldPath, Placeholder, Policy, RecoveryLookup, ValueName,
 };
 
 /// After this many keyless writes, a `dedupe_by` field that none has had is probably misspelt.
@@ -40,12 +40,13 @@ impl UnseenFields {
 
 /// Whether a setting needs fields that this body does not give it.
 pub fn lacks_fields(policy: &Policy, body: &ParsedBody, has_header_key: bool) -> bool {
-    let by_first_scheme = !has_header_key
-        && dedupes_by_fields(policy)
-        && policy.compare.edition == Edition::First
-        && !policy.when.is_in_address();
-    let has_fields = if by_first_scheme { body.first() } else { &body.current }.has_fields;
-    (!has_fields || body.is_mislabelled) && reads_fields(policy, has_header_key)
+    let is_deduped = !has_header_key && dedupes_by_fields(policy);
+    let reading =
+        if is_deduped && policy.is_first_edition() { body.first() } else { &body.current };
+    let is_hidden = (is_deduped && reading.is_ambiguous)
+        || policy.fields_counted().any(|path| reading.fields.is_elsewhere(path));
+    (!reading.has_fields || body.is_mislabelled || is_hidden)
+        && reads_fields(policy, has_header_key)
 }
 
 pub(super) fn reads_fields(policy: &Policy, has_header_key: bool) -> bool {

@@ -11,7 +11,7 @@ use crate::{
         headers::split_parameters,
         xml::{self, Item},
     },
-    policy::{KNOWN, Policy, Protocol, Wanted},
+    policy::{KNOWN, Policy, Protocol, ValueName, Wanted},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,18 +47,29 @@ impl Operation {
 }
 
 impl Values<'_> {
-    /// Servers differ in whether the target or the body wins, so one in the target is not read.
+    /// Servers differ in whether the target or the body wins, so the target may only repeat the
+    /// body's `operationName`.
     pub fn graphql(&self) -> &Operation {
-        let mut names =
-            form::pairs(self.uri.query().unwrap_or_default().as_bytes()).map(|(name, _)| name);
-        let is_in_target = names.any(|name| matches!(&*name, b"query" | b"operationName"));
+        let mut pairs = form::pairs(self.uri.query().unwrap_or_default().as_bytes());
+        let in_body = self.body.and_then(|body| body.text(&KNOWN.operation_name));
+        let is_in_target = pairs.any(|(name, value)| match &*name {
+            b"operationName" => in_body.is_none_or(|it| *value != *it.as_bytes()),
+            name => name == b"query",
+        });
         self.body.filter(|_| !is_in_target).map_or(&Operation::Unread, |body| &body.operation)
     }
 
     /// Adds to an address what `when` has matched, and the protocol's operation.
     pub(super) fn hash_operation(&self, hasher: &mut Hasher) {
         let Policy { when, protocol, .. } = &self.route.policy;
-        for (name, _) in when.0.iter().filter(|(_, wanted)| *wanted != Wanted::Any) {
+        // Such a client sends the document only when asked, so a retry may have the hash alone.
+        let is_persisted = *protocol == Some(Protocol::Graphql)
+            && self.key.is_some()
+            && self.body.is_some_and(|body| body.field(&KNOWN.query_hash).is_some());
+        for (name, wanted) in &when.0 {
+            if *wanted == Wanted::Any || (is_persisted && *name == ValueName::Mutation) {
+                continue;
+            }
             let values = self.each(name);
             hasher.field(name.to_string().to_lowercase()).count(values.len());
             values.iter().for_each(|value| _ = hasher.field(value));
@@ -70,8 +81,7 @@ impl Values<'_> {
                 hasher.field(soap_action(self.headers)).field(field(&KNOWN.action));
                 &body.operation
             }
-            // Such a client sends the document only when asked, so a retry may have the hash alone.
-            Protocol::Graphql if self.key.is_some() && body.field(&KNOWN.query_hash).is_some() => {
+            Protocol::Graphql if is_persisted => {
                 hasher.field(field(&KNOWN.query_hash));
                 &Operation::Unread
             }

@@ -142,6 +142,16 @@ impl Routes {
         self.listed(method, path, &mut |_| true).unwrap_or(&self.default)
     }
 
+    /// The listed routes that could take a request, in the order in which they are tried.
+    pub fn candidates(&self, method: &Method, path: &str) -> Vec<Arc<Route>> {
+        let mut all = Vec::new();
+        self.listed(method, path, &mut |route| {
+            all.push(route.clone());
+            route.policy.when.0.is_empty()
+        });
+        all
+    }
+
     /// The most specific route that is accepted. From the left, a literal beats a parameter with text around it,
     /// which beats a bare parameter, which beats a tail.
     fn listed(&self, method: &Method, path: &str, accept: &mut Accept<'_>) -> Option<&Arc<Route>> {
@@ -185,6 +195,11 @@ impl Routes {
 }
 
 impl Matched {
+    /// This one, and those that would be tried after it.
+    pub fn candidates(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.fallbacks.iter().rev())
+    }
+
     /// Moves on to the next route. `false` if no policy covers the request.
     pub fn fall_back(&mut self) -> bool {
         let Some(next) = self.fallbacks.pop() else { return false };

@@ -56,8 +56,9 @@ impl Rules {
         for (list, effect) in lists {
             patterns.extend(list.iter().map(|pattern| (pattern, effect)));
         }
-        // A field that the first release read twice counts twice in addresses. Later settings add none.
-        let mut read: Vec<_> = policy.fields_counted().collect();
+        // A field that the first release read twice counts twice in its edition's addresses.
+        let mut read: Vec<_> =
+            policy.fields_counted().filter(|_| policy.is_first_edition()).collect();
         for path in policy.fields_read() {
             if !read.contains(&path) {
                 read.push(path);
@@ -174,6 +175,14 @@ impl<'r> Position<'r> {
     #[inline]
     pub fn is_read(self) -> bool {
         self.node.is_some_and(|node| !node.reads.is_empty())
+    }
+
+    /// The paths that are read here and, if asked for, below.
+    pub fn paths(self, with_those_below: bool) -> Vec<&'r FieldPath> {
+        let Some(node) = self.node else { return Vec::new() };
+        let children = node.named.iter().map(|(_, child)| child).chain(node.other.as_deref());
+        let below = children.filter(|_| with_those_below).flat_map(|it| it.position().paths(true));
+        node.reads.iter().chain(below).collect()
     }
 
     /// Notes `value` under every path that leads here.

@@ -21,10 +21,7 @@ use super::{
 };
 use crate::{
     base::digest::{CallId, CallerId, Digest, DigestKey, Hasher, RecordId, ShortDigest},
-    policy::{
-        Edition, FieldPath, HostComparison, Placeholder, Policy, Protocol, RecoveryLookup,
-        ValueName,
-    },
+    policy::{FieldPath, HostComparison, Placeholder, Policy, Protocol, RecoveryLookup, ValueName},
 };
 
 /// A record keeps this much of its method and path, which only operators read.
@@ -115,7 +112,7 @@ impl Write {
             Some(key) => ("record", key.digest(), head_digest.keyed(compare.body, body)),
             None => {
                 let digests = head_digest.keyless(policy.dedupe_by.as_ref()?, body);
-                let is_first = compare.edition == Edition::First && !policy.when.is_in_address();
+                let is_first = policy.is_first_edition();
                 ("keyless", if is_first { digests.first } else { digests.current }, digests)
             }
         };

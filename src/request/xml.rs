@@ -47,6 +47,7 @@ pub fn parse(text: &str, root: Position<'_>) -> Option<Canonical> {
         ControlFlow::Continue(())
     })?;
     let digest = Hasher::new("xml").stream(&writer.out).finish();
+    writer.fields.stand_in(digest);
     Some(Canonical {
         digest: Some(ByScheme::both(digest)),
         fields: writer.fields,
@@ -77,6 +78,9 @@ struct Open<'r> {
     /// Whether it has any that are part of its value.
     has_attributes: bool,
     is_nil: bool,
+    is_pointer: bool,
+    /// Whether it is one, or has one among its descendants.
+    has_pointer: bool,
 }
 
 impl<'r> Open<'r> {
@@ -118,6 +122,8 @@ impl Writer<'_> {
         }
         let name = fold_if(self.open.fold_names, element.name.as_bytes());
         let mut open = Open { is_nil: element.is_nil(), ..self.open.child(&name, self.out.len()) };
+        open.is_pointer = element.is_pointer();
+        open.has_pointer = open.is_pointer;
         self.write_name(b'<', element.namespace, &name);
         for attribute in &element.attributes {
             let place = open.child(&[b"@", attribute.name.as_bytes()].concat(), 0);
@@ -151,6 +157,11 @@ impl Writer<'_> {
                 ..Value::composite(&self.out[closed.start..])
             }),
         });
+        if closed.has_pointer {
+            self.open.has_pointer |= !closed.is_ignored();
+            let paths = closed.positions.iter().flat_map(|it| it.paths(closed.is_pointer));
+            paths.for_each(|path| self.fields.note_elsewhere(path));
+        }
         if closed.is_ignored() {
             self.out.truncate(closed.start);
         } else if self.out.len() - self.open.start > INLINE {

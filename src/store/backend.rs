@@ -116,11 +116,14 @@ impl Store for Backend {
                 return Ok(found.map(|value| Reservation::attach(reservation, value)));
             }
             drop((found, reservation));
-            if let Some(entry) = Box::pin(self.read_large(at, &READ_LIMITS[index + 1..])).await? {
-                return Ok(Some(entry.value));
+            match Box::pin(self.read_large(at, &READ_LIMITS[index + 1..])).await {
+                Ok(Some(entry)) => return Ok(Some(entry.value)),
+                Ok(None) => {}
+                Err(StoreError::Unreadable) => return Err(StoreError::Unreadable),
+                Err(error) => return Err(StoreError::Occupied(error.to_string())),
             }
         }
-        Err(StoreError::NotApplied("the value changed each time it was read".into()))
+        Err(StoreError::Occupied("the value changed each time it was read".into()))
     }
 
     async fn read(&self, at: Address) -> Result<Option<Entry>, StoreError> {

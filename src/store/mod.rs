@@ -224,6 +224,9 @@ pub enum StoreError {
     /// The operation may have run, or may run yet.
     #[error("{0}")]
     MaybeApplied(String),
+    /// An insert has met a value, and then failed to fetch all of it.
+    #[error("{0}")]
+    Occupied(String),
     #[error("a stored value cannot be read or decrypted")]
     Unreadable,
     #[error("the cursor is not one that this store gave out")]

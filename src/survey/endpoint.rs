@@ -49,7 +49,8 @@ pub struct Endpoint {
     pub would_refuse: Counts,
     pub would_hold: u64,
     pub would_run_twice: u64,
-    /// What `init` goes by: `form`, `webhook`, `signed`, and names after `field.`, `header.` and `cookie.`.
+    /// What `init` goes by: `form`, `webhook`, `signed`, `cookies`, and names after
+    /// `field.`, `header.` and `cookie.`.
     pub traits: Counts,
     pub verdict: Verdict,
     pub advice: String,

@@ -203,8 +203,7 @@ fn add_traits(
     let mentions = |name: &HeaderName, text: &str| {
         request.get(name).and_then(|it| it.to_str().ok()).is_some_and(|it| it.contains(text))
     };
-    let is_webhook = WEBHOOK_HEADERS.iter().any(|name| request.contains_key(*name))
-        || (caller.is_anonymous && endpoint.pattern.contains("hook"));
+    let is_webhook = WEBHOOK_HEADERS.iter().any(|name| request.contains_key(*name));
     let is_form = mentions(&CONTENT_TYPE, "form") && mentions(&ACCEPT, "text/html");
     let kinds = [("webhook", is_webhook), ("form", is_form), ("signed", caller.is_unstable)];
     let kinds = kinds.into_iter().filter(|(_, holds)| *holds).map(|(kind, _)| kind.to_owned());
@@ -233,6 +232,14 @@ fn add_traits(
     });
     let sessions = cookies(request)
         .filter_map(|(name, _)| named("cookie", name, &["sessionid", "session", "sessid", ".sid"]));
-    let traits: Vec<_> = kinds.chain(fields).chain(secrets).chain(sessions).collect();
+    let (secrets, sessions) = (Vec::from_iter(secrets), Vec::from_iter(sessions));
+    // Once such a header is listed, the caller is not anonymous, and its cookies are not compared.
+    let needs_cookies = caller.is_anonymous
+        && !secrets.is_empty()
+        && sessions.is_empty()
+        && cookies(request).next().is_some();
+    let cookies = needs_cookies.then(|| "cookies".into());
+    let traits: Vec<_> =
+        kinds.chain(fields).chain(secrets).chain(sessions).chain(cookies).collect();
     traits.iter().for_each(|name| add_to(&mut endpoint.traits, name, 1));
 }

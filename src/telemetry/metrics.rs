@@ -12,7 +12,7 @@ use prometheus::{
 };
 use tracing::warn;
 
-use super::{Gap, Throttle};
+use super::{Gap, Throttle, warn_throttled};
 use crate::base::{outcome::Outcome, sync::lock};
 
 const BUCKETS: [f64; 14] =
@@ -40,7 +40,7 @@ pub struct Metrics {
     pub store_up: IntGauge,
     pub store_writable: IntGauge,
     pub store_resets: IntCounter,
-    pub unreadable: IntCounter,
+    unreadable: IntCounter,
     pub store_may_evict: IntGauge,
     pub in_flight: IntGauge,
     pub unknown: IntCounter,
@@ -111,7 +111,7 @@ impl Metrics {
             store_up: gauge("idemproxy_store_up", "1 while the store answers.")?,
             store_writable: gauge("idemproxy_store_writable", "0 while the store refuses claims.")?,
             store_resets: counter("idemproxy_store_resets_total", "Times that the store was found emptied.")?,
-            unreadable: counter("idemproxy_records_unreadable_total", "Calls that met a record which cannot be read or decrypted.")?,
+            unreadable: counter("idemproxy_records_unreadable_total", "Calls and sweeps that met a record which cannot be read or decrypted.")?,
             store_may_evict: gauge("idemproxy_store_may_evict", "1 if Redis has a policy other than noeviction.")?,
             in_flight: gauge("idemproxy_writes_in_flight", "Guarded writes that are not settled yet.")?,
             unknown: counter("idemproxy_records_unknown_total", "Records that became unknown.")?,
@@ -185,6 +185,11 @@ impl Metrics {
         {
             warn!(route = route.label, cause = gap.name(), %about, "{}", gap.advice());
         }
+    }
+
+    pub fn unreadable(&self, record: impl fmt::Display) {
+        self.unreadable.inc();
+        warn_throttled!(%record, "a record cannot be read: store.encryption_keys lacks the key that sealed it, or a later release wrote it");
     }
 
     pub fn recovered(&self, by: &'static str) {

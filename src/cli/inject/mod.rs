@@ -84,6 +84,8 @@ struct Bare {
     index: usize,
     node: Node,
     old_config_map: Option<String>,
+    /// The port that its sidecar was in front of.
+    old_port: Option<u64>,
     is_chosen: bool,
 }
 
@@ -118,8 +120,8 @@ impl<'a> Manifests<'a> {
         let bare = |(index, node): (usize, &Node)| {
             let mut node = node.clone();
             let changes = workload::remove(&mut node).map_err(|cause| about(&node, cause))?;
-            let old_config_map = changes.map(|it| it.config_map);
-            Ok(Bare { index, node, old_config_map, is_chosen: false })
+            let (old_config_map, old_port) = changes.map(|it| (it.config_map, it.app_port)).unzip();
+            Ok(Bare { index, node, old_config_map, old_port, is_chosen: false })
         };
         self.nodes().enumerate().filter(|(_, it)| workload::is_workload(it)).map(bare).collect()
     }
@@ -129,9 +131,11 @@ impl<'a> Manifests<'a> {
         let mut workloads = self.workloads()?;
         let is_alone = workloads.len() == 1;
         let mut is_port_known = workloads.is_empty();
-        for Bare { node, is_chosen, .. } in &mut workloads {
+        for Bare { node, old_port, is_chosen, .. } in &mut workloads {
+            // A Service that names another file's sidecar says nothing about this port.
+            let is_free = old_port.is_none_or(|it| it == port);
             let serves = workload::ports(node).any(|(_, it)| it == port)
-                || self.nodes().any(|service| network::reaches(service, node, port))
+                || (is_free && self.nodes().any(|service| network::reaches(service, node, port)))
                 || (is_alone && workload::ports(node).next().is_none());
             let is_opted_out = workload::is_opted_out(node);
             *is_chosen = serves && !is_opted_out;
@@ -167,8 +171,17 @@ impl<'a> Manifests<'a> {
             self.add_sidecar(bare, sidecar).map_err(|cause| about(&bare.node, cause))?;
         }
         for (_, service) in &mut self.objects {
-            if !chosen.iter().any(|it| network::reaches(service, &it.node, port)) {
-                continue;
+            let reached = chosen.iter().filter(|it| network::reaches(service, &it.node, port));
+            match &Vec::from_iter(reached.map(|it| title(&it.node)))[..] {
+                [] => continue,
+                [one, other, ..] if sidecar.settings.is_namespace_per_workload => {
+                    let cause = format!(
+                        "it leads to {one} and {other}, whose records would be kept apart, so a \
+                         retry could run again. Give them a file with a fixed store.namespace"
+                    );
+                    return Err(about(service, cause));
+                }
+                _ => {}
             }
             if is_headless(service) {
                 let cause = "it is headless, so clients that dial the app's port are not guarded";
@@ -267,7 +280,7 @@ fn advice(sidecar: &Sidecar<'_>, workloads: usize) -> Vec<String> {
         notes.push(
             "the store is embedded: each pod has its own records, and they end with it".into(),
         );
-    } else if workloads > 1 && !settings.variables.contains(WORKLOAD_VARIABLE) {
+    } else if workloads > 1 && !settings.is_namespace_per_workload {
         notes.push(format!(
             "{workloads} workloads will share their records; if they are different services, set \
              store.namespace = \"${{{WORKLOAD_VARIABLE}}}\""

@@ -47,7 +47,7 @@ pub fn numbers(service: &Node) -> impl Iterator<Item = u64> {
 pub fn reaches(service: &Node, workload: &Node, number: u64) -> bool {
     let is_target = |target: &Node| {
         target.number() == Some(number)
-            || target.is(PORT_NAME)
+            || (target.is(PORT_NAME) && workload::ports(workload).all(|it| it.0 != PORT_NAME))
             || workload::ports(workload).any(|port| port == (target.text(), number))
     };
     let mut ports = service.at("spec.ports").items().iter();

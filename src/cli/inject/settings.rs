@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr, path::Path, str::FromStr};
 
 use toml::{Table, Value};
 
+use super::sidecar::WORKLOAD_VARIABLE;
 use crate::{
     base::digest::Digest,
     config::{Admin, File, Listen, Period, Server, Sources},
@@ -57,6 +58,7 @@ pub struct Settings {
     pub max_spool: u64,
     pub spool_dir: String,
     pub is_embedded: bool,
+    pub is_namespace_per_workload: bool,
 }
 
 impl Settings {
@@ -113,6 +115,8 @@ impl Settings {
             spool_dir,
             is_embedded: find(&file, "store.sentinel").is_none()
                 && store.is_none_or(|url| url.as_str().is_some_and(is_path)),
+            is_namespace_per_workload: find(&file, "store.namespace")
+                .is_some_and(|it| variables(it).contains(WORKLOAD_VARIABLE)),
             text,
         })
     }
@@ -177,7 +181,11 @@ fn files(file: &Value) -> BTreeSet<String> {
 /// As JSON, whose keys are sorted, so that moving a line changes nothing.
 fn needing_restart(mut file: Value) -> serde_json::Value {
     fn strip(policy: &mut Table) {
+        // Under edition 1, the fields that a lookup asks for can be part of the address.
+        let lookup = policy.get("recovery").and_then(|it| find(it, "lookup.get")).cloned();
+        let lookup = lookup.filter(|get| get.as_str().is_some_and(|it| it.contains("{body.")));
         policy.retain(|name, _| !RELOADED.contains(&name));
+        policy.extend(lookup.map(|get| ("lookup".into(), get)));
         // Where the key is read is part of the address. Whether there must be one is not.
         if let Some(Value::Table(key)) = policy.get_mut("key") {
             key.remove("required");

@@ -38,7 +38,7 @@ const DEFAULT_GRACE: u64 = 30;
 pub struct Changes {
     pub config_map: String,
     pub port: u64,
-    app_port: u64,
+    pub app_port: u64,
     container: String,
     /// The names that moved from `app_port` to `port`.
     pub names: Vec<String>,

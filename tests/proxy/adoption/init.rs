@@ -105,6 +105,40 @@ fn browsers_and_webhooks_get_their_presets() {
 }
 
 #[test]
+fn users_that_only_a_cookie_tells_apart_stay_apart() {
+    let scene = Scene::embedded();
+    let requests = |proxy: &Proxy, user: &str| {
+        let request = proxy.keyless().header("Cookie", format!("auth={user}"));
+        [request.clone().to("POST /webhooks/rotate-secret"), request.header("X-App-Token", "web")]
+    };
+    let proxy = observing(&scene);
+    requests(&proxy, "ann").iter().for_each(|it| retry_after_failure(&scene, it, it));
+    let file = from_report(&scene, &proxy);
+    assert_says(&file, &["\n# preset = \"webhook\""]);
+    drop(proxy);
+
+    let proxy = enforcing(&scene, &file.replace("\nttl = ", "\nttl = \"1h\" # "));
+    for (ann, bob) in requests(&proxy, "ann").into_iter().zip(requests(&proxy, "bob")) {
+        assert_eq!(as_keyed(ann.clone(), bob), Ran, "{file}");
+        assert!(ann.send().is_replay(), "{file}");
+    }
+}
+
+#[test]
+fn keyless_retries_do_not_shorten_the_ttl_of_a_declared_key() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    let pay = proxy.keyless().to("POST /v1/orders/7/pay");
+    retry_after_failure(&scene, &pay, &pay);
+    report(&scene, &proxy);
+    scene.file("api.yaml", OPENAPI_3);
+    let admin = format!("127.0.0.1:{}", proxy.admin_port);
+    let (file, _) = init(&scene, &["--openapi", "api.yaml", "--admin", &admin]);
+    assert_says(&file, &["\npreset = \"payment\"", "\n# ttl = "]);
+    assert!(!file.contains("\nttl") && !file.contains("\nhold_ttl"), "{file}");
+}
+
+#[test]
 fn openapi_3_gives_routes_callers_and_lookups() {
     let scene = Scene::embedded();
     scene.file("api.yaml", format!("\u{feff}{OPENAPI_3}").replace('\n', "\r\n"));

@@ -62,3 +62,18 @@ fn a_change_of_addresses_waits_for_sighup() {
     proxy.keyless().send().assert_error(400, "key_required");
     assert_eq!(proxy.metric("idemproxy_reload_pending"), 0.0);
 }
+
+#[test]
+fn a_new_lookup_moves_no_record_unasked() {
+    let lookup = "recovery.lookup.get = '/orders?ref={body.ref}'";
+    for (edition, expected) in [(1, "waits for SIGHUP"), (2, "reloaded the routes")] {
+        let scene = Scene::embedded();
+        let file = format!("[defaults]\ndedupe_by = ['ref']\ncompare.edition = {edition}\n");
+        let proxy = mounted(&scene, &file);
+        let request = proxy.keyless().json(json!({ "ref": "A" }));
+        let first = request.send().assert_fresh(201);
+        mount(&scene, "second", &(file + lookup));
+        proxy.logs(expected);
+        request.send().assert_replays(&first);
+    }
+}

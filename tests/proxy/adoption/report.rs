@@ -54,6 +54,23 @@ fn one_url_is_split_by_its_operation() {
 }
 
 #[test]
+fn a_write_is_judged_by_the_route_that_its_body_chooses() {
+    let scene = Scene::embedded();
+    let route = |method, policy| {
+        format!(
+            "[[route]]\nmatch = 'POST /rpc'\nwhen = {{ 'body.method' = '{method}' }}\n{policy}\n"
+        )
+    };
+    let file = route("pay", "key.required = true") + &route("refund", "mode = 'observe'");
+    let proxy = start(&scene, &file);
+    proxy.request("POST /rpc").json(rpc("pay", 1)).send().assert_error(400, "key_required");
+    (0..2).for_each(|_| _ = proxy.request("POST /rpc").json(rpc("refund", 1)).send());
+    let endpoints = &report(&scene, &proxy)["endpoints"];
+    assert_eq!((endpoints.as_array().unwrap().len(), &endpoints[0]["repeats"]), (1, &json!(1)));
+    assert_eq!(endpoints[0]["would_refuse"], json!({}));
+}
+
+#[test]
 fn only_good_evidence_makes_a_retry() {
     let scene = Scene::embedded();
     let proxy = observing(&scene);

@@ -166,19 +166,23 @@ fn an_answer_survives_a_malformed_line_and_may_have_1000() {
 }
 
 #[test]
-fn a_guarded_stream_is_read_on_after_its_client_has_gone() {
+fn a_guarded_stream_is_read_on_after_its_client_has_gone_even_at_max_in_flight() {
     let (scene, upstream) = (&Scene::embedded(), Socket::new());
-    let proxy = start(scene, &format!("upstream.url = 'http://127.0.0.1:{}'", upstream.port));
+    let url = format!("upstream.url = 'http://127.0.0.1:{}'", upstream.port);
+    let proxy = start(scene, &format!("{url}\nserver.max_in_flight = 1"));
     let request = proxy.request("POST /jobs").header("Idempotency-Key", "k");
     let (mut client, mut backend) = (request.send_head().unwrap(), upstream.accept());
     backend.head();
     backend.say("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: 1\n\n");
     client.hear("data: 1");
+    until_in_flight(&proxy, 0);
+    let other = request.clone().header("Idempotency-Key", "other");
+    let (_client, other_backend) = (other.send_head().unwrap(), upstream.accept());
     drop(client);
     // More than the sockets' buffers hold, so this fails unless the proxy reads it.
     backend.get_mut().set_write_timeout(Some(PATIENCE)).unwrap();
     backend.say(&"data: more\n\n".repeat(2 << 20));
-    drop(backend);
+    drop((backend, other_backend));
     until_in_flight(&proxy, 0);
     assert!(request.send().is_omitted());
 }

@@ -145,3 +145,42 @@ on_both_stores! {
         assert_eq!(look_up(&proxy, &id).status, 409);
     }
 }
+
+#[test]
+fn a_record_whose_route_is_gone_gets_no_other_route_s_lookup() {
+    let file = |name| {
+        let route = |op| {
+            format!(
+                "[[route]]\nmatch = 'POST /{{{name}}}'\nwhen = {{ 'header.X-Op' = '{op}' }}\n\
+                 recovery.background = true\nrecovery.lookup.get = '/{op}/{{key}}'\n{FREEING}"
+            )
+        };
+        route("ship") + &route("invoice")
+    };
+    let scene = &Scene::embedded();
+    let proxy = scene.patient(&file("id"));
+    let id = hold(scene, proxy.post("k").header("X-Op", "invoice"), |call| match &*call.target {
+        "/invoice/k" => Reply::json(500, "{}"),
+        _ => absent(call),
+    });
+    proxy.kill();
+    std::fs::write(&proxy.file, patiently(&file("account"))).unwrap();
+    proxy.start();
+    proxy.logs("the file no longer has its route");
+    assert_eq!(look_up(&proxy, &id).status, 409);
+    assert!(read_targets(scene).iter().all(|target| target == "/invoice/k"));
+    assert_eq!(show(&proxy, &id)["state"], "unknown");
+}
+
+#[test]
+fn a_kept_lookup_under_a_lost_key_is_counted_and_warned_of() {
+    let scene = &Scene::embedded();
+    let proxy = scene.patient(&[SEALED, BACKGROUND].concat());
+    hold(scene, proxy.post("k"), |_| Reply::json(500, "{}"));
+    proxy.kill();
+    let file = [&SEALED.replacen("'A", "'B", 1), BACKGROUND].concat();
+    std::fs::write(&proxy.file, patiently(&file)).unwrap();
+    proxy.start();
+    proxy.logs("store.encryption_keys lacks the key");
+    assert!(proxy.metric("idemproxy_records_unreadable_total") > 0.0);
+}

@@ -34,6 +34,14 @@ fn unparsed_body() {
 }
 
 #[test]
+fn unparsed_body_where_a_repeated_name_hides_the_fields() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "dedupe_by = ['id']");
+    proxy.keyless().json(r#"{"id": 2, "m": {"a": 1, "a": 1}}"#).send().assert_fresh(201);
+    assert_gaps(&proxy, "unparsed_body", 1, "repeats a name");
+}
+
+#[test]
 fn missing_field() {
     let scene = &Scene::embedded();
     let proxy = guard(scene, "dedupe_by = ['amount', 'oredr']");
@@ -82,6 +90,20 @@ fn released_5xx() {
         proxy.post("k").to(&format!("POST /{status}")).send();
     }
     assert_gaps(&proxy, "released_5xx", 2, "response.unknown");
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn released_5xx_while_the_store_is_down() {
+    let scene = &Scene::redis();
+    let proxy = guard(scene, "");
+    answer_all(scene, 500, "{}");
+    scene.upstream.hold();
+    let running = scene.in_flight(proxy.post("k"));
+    scene.redis.as_ref().unwrap().kill();
+    scene.upstream.release();
+    assert_eq!(running.join().unwrap().unwrap().status, 500);
+    assert_gaps(&proxy, "released_5xx", 1, "response.unknown");
 }
 
 #[test]

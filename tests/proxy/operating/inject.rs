@@ -212,6 +212,29 @@ fn only_edits_that_a_reload_would_leave_out_roll_the_pods() {
     assert_eq!(pod(""), pod("# Now for real.\n[defaults]\nmode = 'enforce'\nttl = '1h'"));
     assert_ne!(pod(""), pod("namespace = 'other'"));
     assert_ne!(pod(""), pod("[defaults]\ncompare.host = 'separate'"));
+    assert_ne!(pod(""), pod("[defaults]\nrecovery.lookup.get = '/orders/{body.ref}'"));
+}
+
+#[test]
+fn workloads_behind_one_service_must_share_their_records() {
+    let canary = DEPLOYMENT.replace("{name: orders}", "{name: canary}");
+    let input = format!("{}---\n{canary}", app());
+    let apart = format!("{CONFIG}namespace = '${{IDEMPROXY_WORKLOAD}}'");
+    let refusal = try_inject(&apart, &[], &input).unwrap_err();
+    assert!(refusal.contains("Deployment orders and Deployment canary"), "{refusal}");
+    assert!(try_inject(&format!("{CONFIG}namespace = 'orders'"), &[], &input).is_ok());
+}
+
+#[test]
+fn a_second_file_leaves_the_first_one_s_workloads_alone() {
+    let billing = app().replace("orders", "billing").replace("3000", "4000");
+    let unnamed = format!("{}---\n{billing}", app().replace("name: http, ", ""));
+    let named = try_inject(CONFIG, &["--name-ports"], &unnamed).unwrap().0;
+    for first in [inject(&unnamed), inject(&named)] {
+        let second = try_inject(&CONFIG.replace("3000", "4000"), &[], &first).unwrap().0;
+        assert_eq!(objects(&second)[..3], objects(&first)[..3]);
+        assert_eq!(objects(&second).len(), 6);
+    }
 }
 
 #[test]

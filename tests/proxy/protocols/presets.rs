@@ -46,6 +46,66 @@ fn form_replays_cookies_to_the_same_visitor_only() {
 }
 
 #[test]
+fn at_max_in_flight_a_form_with_no_cookie_gets_no_earlier_visitor_s_answer() {
+    let scene = &Scene::embedded();
+    let proxy =
+        scene.patient("server.max_in_flight = 1\ndefaults = { preset = 'form', ttl = '1h' }");
+    let click = |item: &str| proxy.keyless().body(FORM, format!("item={item}"));
+    click("a").send().assert_fresh(201);
+    until_in_flight(&proxy, 0);
+    scene.upstream.hold();
+    let _running = scene.in_flight(click("b"));
+    assert_eq!(click("a").send().error(), Some("overloaded"));
+}
+
+#[test]
+fn a_soap_field_behind_a_pointer_is_not_taken_for_its_value() {
+    let scene = &Scene::embedded();
+    let fields = "dedupe_by = ['Envelope.Body.Ship.to', 'Envelope.Body.Ship.order.ref']";
+    let proxy = guard(scene, &format!("preset = 'soap'\n{fields}"));
+    for order in [
+        "<order><ref href='#id0'/></order>",
+        "<order href='#id0'/>",
+        "<order><ref><part href='#id0'/></ref></order>",
+        "<order xmlns:e='http://www.w3.org/2003/05/soap-encoding' e:ref='id0'/>",
+    ] {
+        let ship = |number| {
+            let body =
+                format!("<Ship><to>a</to>{order}</Ship><multiRef id='id0'>{number}</multiRef>");
+            proxy.keyless().body("text/xml", envelope("", &body))
+        };
+        assert_eq!(as_keyed(ship(1), ship(2)), Ran, "{order}");
+        assert!(ship(1).send().is_replay(), "{order}");
+    }
+    let inline = |note| {
+        let body = format!("<Ship><to>b</to><note href='#id0'/></Ship><r id='id0'>{note}</r>");
+        proxy.keyless().body("text/xml", envelope("", &body))
+    };
+    assert_eq!(as_keyed(inline(1), inline(2)), Replayed);
+    assert_gaps(&proxy, "unparsed_body", 12);
+}
+
+#[test]
+fn a_persisted_query_has_one_record_whichever_route_takes_it() {
+    let scene = &Scene::embedded();
+    let route = "[[route]]\nmatch = 'POST /orders'\npreset = 'graphql'\n";
+    let proxy = start(scene, &format!("{route}when = {{ 'graphql.mutation' = 'a' }}\n{route}"));
+    let extensions = json!({"persistedQuery": {"version": 1, "sha256Hash": "ab"}});
+    let whole = proxy.keyless().json(json!({"query": "mutation { a }", "extensions": extensions}));
+    assert_eq!(retry(whole, proxy.keyless().json(json!({ "extensions": extensions }))), Reused);
+}
+
+#[test]
+fn a_graphql_target_may_repeat_the_body_s_operation_name() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "preset = 'graphql'\ndedupe_by = 'request'");
+    let body = json!({"query": "mutation M { a } query Q { b }", "operationName": "M"});
+    let call = |name| proxy.request(&format!("POST /graphql?operationName={name}")).json(&body);
+    assert_eq!([as_keyed(call("M"), call("M")), as_keyed(call("Q"), call("Q"))], [Replayed, Ran]);
+    assert_gaps(&proxy, "unread_operation", 2);
+}
+
+#[test]
 fn soap_tells_operations_and_accounts_apart_but_not_tries() {
     const WSU: &str = "xmlns:u='http://docs.oasis-open.org/wss/2004/01/\
                        oasis-200401-wss-wssecurity-utility-1.0.xsd'";

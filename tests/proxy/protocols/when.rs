@@ -73,3 +73,14 @@ fn a_new_order_of_routes_is_not_taken_up_unasked() {
     proxy.logs("waits for SIGHUP");
     both.send().assert_replays(&first);
 }
+
+#[test]
+fn a_route_that_observes_lets_no_write_past_one_that_enforces() {
+    let scene = &Scene::embedded();
+    let file = "[[route]]\nmatch = 'POST /orders'\nwhen = { 'body.op' = 'log' }\n\
+                mode = 'observe'\nmax_body = '1KiB'";
+    let proxy = start(scene, file);
+    let large = json!({"op": "pay", "pad": "x".repeat(2000)});
+    proxy.post("k").json(&large).send().assert_error(413, "body_too_large");
+    proxy.keyless().json(&large).send().assert_fresh(201);
+}

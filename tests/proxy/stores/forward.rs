@@ -67,3 +67,17 @@ fn a_claim_that_lands_late_is_removed_if_its_forwarded_write_was_released() {
     redis.signal("CONT");
     proxy.post("k").past(&["in_progress"]).assert_fresh(429);
 }
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_write_whose_record_was_seen_but_not_fetched_is_not_forwarded() {
+    let scene = &Scene::redis();
+    let proxy = guard(scene, "on_store_error = 'forward'\nresponse.max_size = '1MiB'");
+    let large: Vec<u8> = (0..512 << 10).map(|_| rand::random()).collect();
+    scene.upstream.on(move |_| Reply::bytes(201, large.clone()));
+    proxy.post("k").send().assert_fresh(201);
+    // A claim does without this command, and the read of a large value does not.
+    scene.redis.as_ref().unwrap().run::<()>(&["ACL", "SETUSER", "default", "-pttl"]);
+    proxy.post("k").send().assert_error(503, "store_unavailable");
+    scene.assert_runs(1);
+}
