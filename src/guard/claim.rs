@@ -33,7 +33,7 @@ pub struct Claim<'g, S, U> {
     id: RecordId,
     token: Token,
     /// The record as it was last seen. Others may add a checkpoint, or mark it unknown.
-    seen: Versioned<Record>,
+    seen: Box<Versioned<Record>>,
     /// When the last renewal was sent. The store's lease began no earlier.
     renewed: Instant,
     is_lost: bool,
@@ -69,7 +69,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
                 guard,
                 id,
                 token,
-                seen,
+                seen: Box::new(seen),
                 renewed: Instant::now(),
                 is_lost: false,
                 was_held: None,
@@ -237,7 +237,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
             let (next, put) = next.map(|next| ledger.prepare(next)).unzip();
             if ledger.swap(address(self.id), self.seen.revision, put).await? {
                 let Some(next) = next else { return Ok(Change::Freed) };
-                self.seen = next;
+                *self.seen = next;
                 return Ok(Change::Written);
             }
             match Box::pin(ledger.load::<Record>(self.id)).await? {
@@ -245,7 +245,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
                     if !found.value.is_marked_running() {
                         self.was_held = Some(Box::new(found.value.clone()));
                     }
-                    self.seen = found;
+                    *self.seen = found;
                 }
                 // The store repeated the swap, whose first run had worked.
                 Some(found) if next.is_some_and(|next| next.revision == found.revision) => {

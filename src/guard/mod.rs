@@ -153,9 +153,9 @@ impl<S: Store, U: Upstream> Guard<S, U> {
     }
 
     /// Reads the record of what is probably a retry. It may miss one that is there.
-    pub async fn peek(&self, id: RecordId) -> Result<Option<Peeked>, Refusal> {
+    pub async fn peek(&self, id: RecordId) -> Result<Option<Box<Peeked>>, Refusal> {
         match self.ledger.peek(id).await {
-            Ok(found) => Ok(found.map(|record| Peeked { id, record })),
+            Ok(found) => Ok(found.map(|record| Box::new(Peeked { id, record }))),
             Err(StoreError::Unreadable) => Ok(None),
             Err(_) => Err(Code::StoreUnavailable.into()),
         }

@@ -40,12 +40,13 @@ pub struct Call {
 }
 
 impl Call {
+    /// Boxed, since every future that it passes through keeps room for two copies.
     pub fn new(
         proxy: Arc<Proxy>,
         matched: Matched,
         request: &HeaderMap,
         started: Instant,
-    ) -> (Self, oneshot::Receiver<Response<Body>>) {
+    ) -> (Box<Self>, oneshot::Receiver<Response<Body>>) {
         let (sender, answer) = oneshot::channel();
         let Policy { key, caller, .. } = &matched.route.policy;
         let logged = |name: &str| {
@@ -54,7 +55,7 @@ impl Call {
                 .then(|| request.get(name))??;
             secrets.all(|secret| secret.0 != name).then(|| value.clone())
         };
-        let call = Self {
+        let call = Box::new(Self {
             id: CallId(System.random()),
             started,
             identity: None,
@@ -66,11 +67,11 @@ impl Call {
             sender: Some(sender),
             proxy,
             matched,
-        };
+        });
         (call, answer)
     }
 
-    pub fn reject(mut self, rejection: Rejection) {
+    pub fn reject(mut self: Box<Self>, rejection: Rejection) {
         match rejection {
             Rejection::Refused(refusal) => self.reply(Reply::Refused(refusal)),
             Rejection::Denied(mut response) => {
@@ -90,7 +91,7 @@ impl Call {
     }
 }
 
-impl Client for Call {
+impl Client for Box<Call> {
     fn reply(&mut self, mut reply: Reply) {
         if let Reply::Forwarded(_, response) = &mut reply {
             read_on::wrap(response, &self.proxy.in_flight);

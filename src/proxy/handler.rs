@@ -150,7 +150,8 @@ pub fn handle(
             }
             Flow::Through(route, request) => {
                 let dialect = Dialect::of(&route.policy, request.headers(), None);
-                let forwarded = pass::forward(&proxy, &route, request, upgrade).await;
+                // Or hyper would copy room for it with every request, guarded ones too.
+                let forwarded = pinned(|| pass::forward(&proxy, &route, request, upgrade)).await;
                 pass::conclude(&proxy, &route, &dialect, forwarded, started)
             }
         };
@@ -196,7 +197,7 @@ fn may_be_guarded(matched: &Matched, request: &HeaderMap) -> bool {
 }
 
 /// Reads the body to find which route takes a request.
-async fn choose_route(mut call: Call, mut intake: Intake, routing: Option<Routing>) {
+async fn choose_route(mut call: Box<Call>, mut intake: Intake, routing: Option<Routing>) {
     let chosen = intake.choose_route(&mut call).await;
     if let Some(routing) = routing {
         routing.decide((!matches!(chosen, Ok(false))).then_some(&call.matched.route));
@@ -222,7 +223,7 @@ async fn choose_route(mut call: Call, mut intake: Intake, routing: Option<Routin
     }
 }
 
-async fn enforce(mut call: Call, mut intake: Intake) {
+async fn enforce(mut call: Box<Call>, mut intake: Intake) {
     let proxy = call.proxy.clone();
     match examine_or_replay(&mut call, &mut intake).await {
         Ok(Examined::Replayed) => {}
@@ -240,21 +241,24 @@ async fn enforce(mut call: Call, mut intake: Intake) {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "it is returned once, and nearly always is a write")]
 enum Examined {
     Replayed,
-    Guarded(Write),
+    Guarded(Box<Write>),
     Keyless,
 }
 
 /// A likely retry has its record read first. That one read serves it whether it has the first
 /// request's bytes or only its meaning.
-async fn examine_or_replay(call: &mut Call, intake: &mut Intake) -> Result<Examined, Rejection> {
+async fn examine_or_replay(
+    call: &mut Box<Call>,
+    intake: &mut Intake,
+) -> Result<Examined, Rejection> {
     let mut peeked = None;
     if let Some(unparsed) = intake.glance(call).await? {
         let guard = &call.proxy.guard;
         peeked = guard.peek(unparsed.id).await?;
-        if let Some(reply) = guard.replay_peeked(&unparsed, intake.headers(), peeked.as_ref()).await
+        if let Some(reply) =
+            guard.replay_peeked(&unparsed, intake.headers(), peeked.as_deref()).await
         {
             call.reply(reply);
             return Ok(Examined::Replayed);
@@ -262,7 +266,7 @@ async fn examine_or_replay(call: &mut Call, intake: &mut Intake) -> Result<Exami
     }
     let Some(write) = intake.examine(call).await? else { return Ok(Examined::Keyless) };
     if let Some(reply) =
-        call.proxy.guard.replay_peeked(&write, intake.headers(), peeked.as_ref()).await
+        call.proxy.guard.replay_peeked(&write, intake.headers(), peeked.as_deref()).await
     {
         call.reply(reply);
         return Ok(Examined::Replayed);
@@ -271,7 +275,7 @@ async fn examine_or_replay(call: &mut Call, intake: &mut Intake) -> Result<Exami
 }
 
 /// For a request that its body has shown to need no guarding.
-async fn pass_keyless(mut call: Call, intake: Intake) {
+async fn pass_keyless(mut call: Box<Call>, intake: Intake) {
     call.ticket = None;
     let forwarded =
         pass::forward(&call.proxy, &call.matched.route, intake.into_streaming(), None).await;
@@ -284,7 +288,7 @@ async fn pass_keyless(mut call: Call, intake: Intake) {
     ));
 }
 
-async fn observe(mut call: Call, mut intake: Intake) {
+async fn observe(mut call: Box<Call>, mut intake: Intake) {
     let proxy = call.proxy.clone();
     let examined = intake.examine(&mut call).await;
     if let Ok(None) = examined {

@@ -101,7 +101,7 @@ impl Intake {
 
     /// The write with its body unparsed, if it is probably the retry of one that has its answer.
     /// Most retries have the first request's very bytes, and so need no parsing.
-    pub async fn glance(&mut self, call: &mut Call) -> Result<Option<Write>, Rejection> {
+    pub async fn glance(&mut self, call: &mut Call) -> Result<Option<Box<Write>>, Rejection> {
         let (proxy, route) = (&call.proxy, &call.matched.route);
         // A compressed body must be decoded to be held to `max_body`.
         if !route.replays_unparsed || self.head.headers.contains_key(CONTENT_ENCODING) {
@@ -122,7 +122,7 @@ impl Intake {
     }
 
     /// `None` if the write needs no guarding after all.
-    pub async fn examine(&mut self, call: &mut Call) -> Result<Option<Write>, Rejection> {
+    pub async fn examine(&mut self, call: &mut Call) -> Result<Option<Box<Write>>, Rejection> {
         let (proxy, matched) = (&call.proxy, &call.matched);
         let (route, policy) = (&matched.route, &matched.route.policy);
         let is_key_required = policy.key.required && matched.covers_keyless;
@@ -193,7 +193,7 @@ impl Intake {
         body: &ParsedBody,
         caller: Caller,
         key: Option<&Key>,
-    ) -> Option<Write> {
+    ) -> Option<Box<Write>> {
         let write = Write::new(
             &call.proxy.options.realm,
             &call.matched,
@@ -204,7 +204,7 @@ impl Intake {
             key,
         );
         call.identity = write.as_ref().map(|it| (it.id, it.caller, it.key));
-        write
+        write.map(Box::new)
     }
 
     fn small_body(&self) -> Option<&[u8]> {

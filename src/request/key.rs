@@ -7,7 +7,7 @@ use http::HeaderMap;
 use super::{ParsedBody, fields::Fields};
 use crate::{
     base::digest::Digest,
-    policy::{Edition, KeyPolicy, Policy},
+    policy::{KeyPolicy, Policy},
 };
 
 /// Has neither `Debug` nor `Display`, so that it cannot end up in a log.
@@ -40,10 +40,8 @@ impl Key {
     /// The key in `key.field`.
     pub fn from_body(body: &ParsedBody, policy: &Policy) -> Result<Option<Self>, InvalidKey> {
         // The first scheme has addressed this write by its fields, and the address must not move.
-        let stays_keyless = policy.dedupe_by.is_some()
-            && !policy.key.required
-            && policy.compare.edition == Edition::First
-            && !policy.when.is_in_address();
+        let stays_keyless =
+            policy.dedupe_by.is_some() && !policy.key.required && policy.is_first_edition();
         match Self::from_fields(&body.first().fields, &policy.key) {
             Ok(Some(key)) => Ok(Some(key)),
             Ok(None) if stays_keyless => Ok(None),

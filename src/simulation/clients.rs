@@ -144,7 +144,7 @@ impl Job {
                     };
                     for write in [unparsed, &write] {
                         if let Some(reply) =
-                            guard.replay_peeked(write, request.headers(), peeked.as_ref()).await
+                            guard.replay_peeked(write, request.headers(), peeked.as_deref()).await
                         {
                             return client.reply(reply);
                         }
