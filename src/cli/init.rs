@@ -139,6 +139,10 @@ fn callers(api: Option<&Api>, report: &Report) -> Vec<String> {
     if !headers.is_empty() && report.endpoints.iter().any(|it| it.traits.contains_key("cookies")) {
         lines.push("# Users may share such a header, and differ only in their cookies.".into());
         lines.push("compare.headers = [\"Cookie\"]".into());
+        lines.push(
+            "# List any cookie that changes between tries, or a retry is not recognised:".into(),
+        );
+        lines.push("# compare.ignore_cookies = [\"AWSALB*\", \"_ga*\"]".into());
     }
     if report.endpoints.iter().any(|it| it.is("signed")) {
         lines.push(

@@ -109,7 +109,7 @@ section! {
         ignore: Vec<FieldPattern> = Vec::new(),
         /// Query parameters that are not compared, or `["*"]` for all.
         ignore_query: Vec<String> = Vec::new(),
-        /// Cookies of an anonymous caller that are not compared; `*` stands for any text.
+        /// Left out wherever cookies are compared, as an anonymous caller's are; `*` stands for any text.
         ignore_cookies: Vec<String> = Vec::new(),
         /// `separate` gives each host name its own records, and `ignore` never looks at it. Left
         /// out, a keyless write that meets another host's record is refused.

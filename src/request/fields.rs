@@ -63,6 +63,8 @@ pub struct Fields {
     found: Vec<(FieldPath, Value, usize)>,
     /// Those whose value lies, whole or in part, behind a pointer to another place in the body.
     elsewhere: Vec<FieldPath>,
+    /// Those of them that may not be there at all, since the pointer is on the way to them.
+    doubtful: Vec<FieldPath>,
 }
 
 impl Fields {
@@ -93,6 +95,10 @@ impl Fields {
         self.elsewhere.contains(path)
     }
 
+    pub fn is_doubtful(&self, path: &FieldPath) -> bool {
+        self.doubtful.contains(path)
+    }
+
     pub fn note_elsewhere(&mut self, path: &FieldPath) {
         if !self.is_elsewhere(path) {
             self.elsewhere.push(path.clone());
@@ -104,6 +110,7 @@ impl Fields {
     pub fn stand_in(&mut self, body: Digest) {
         for path in &self.elsewhere {
             let known = self.found.iter().position(|(known, ..)| known == path);
+            self.doubtful.extend(known.is_none().then(|| path.clone()));
             let here = known.map_or([0; 32], |index| self.found.remove(index).1.identity.0);
             self.found.push((path.clone(), Value::composite(&[here, body.0].concat()), 1));
         }

@@ -114,10 +114,9 @@ impl Scope {
         let (listed, has_cookies) =
             (compare.headers.iter().map(|name| name.0.clone()), is_anonymous || compare.visitor);
         let visitor = [USER_AGENT, CLIENT_ADDRESS].into_iter().filter(|_| compare.visitor);
-        Self {
-            headers: listed.chain(has_cookies.then_some(COOKIE)).chain(visitor).collect(),
-            ignored_cookies: if has_cookies { compare.ignore_cookies.clone() } else { Vec::new() },
-        }
+        let headers = Vec::from_iter(listed.chain(has_cookies.then_some(COOKIE)).chain(visitor));
+        let ignored_cookies = headers.contains(&COOKIE).then(|| compare.ignore_cookies.clone());
+        Self { headers, ignored_cookies: ignored_cookies.unwrap_or_default() }
     }
 
     /// Whether the request has a cookie that is compared.

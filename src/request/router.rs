@@ -142,13 +142,14 @@ impl Routes {
         self.listed(method, path, &mut |_| true).unwrap_or(&self.default)
     }
 
-    /// The listed routes that could take a request, in the order in which they are tried.
+    /// The routes that could take a request, in the order in which they are tried.
     pub fn candidates(&self, method: &Method, path: &str) -> Vec<Arc<Route>> {
         let mut all = Vec::new();
-        self.listed(method, path, &mut |route| {
+        let last = self.listed(method, path, &mut |route| {
             all.push(route.clone());
             route.policy.when.0.is_empty()
         });
+        all.extend(last.is_none().then(|| self.default.clone()));
         all
     }
 
@@ -353,6 +354,17 @@ mod tests {
             assert_eq!(label("/b"), "default");
             patterns.reverse();
         }
+    }
+
+    #[test]
+    fn the_default_is_a_candidate_unless_a_route_takes_every_request() {
+        let routes = crate::config::test_routes(
+            "route = [{ match = 'POST /a' }, { match = 'POST /b', when = { 'query.op' = true } }]",
+        );
+        let has_default = |path| {
+            routes.candidates(&Method::POST, path).iter().any(|it| Arc::ptr_eq(it, &routes.default))
+        };
+        assert_eq!(["/a", "/b", "/c"].map(has_default), [false, true, true]);
     }
 
     #[test]

@@ -21,9 +21,8 @@ impl Route {
         let values = Values { route: self, uri, headers, body, key: key.as_ref() };
         self.policy.when.0.iter().all(|(name, wanted)| match (name, wanted) {
             _ if body.is_none() && self.policy.is_in_body(name) => true,
-            (ValueName::Body(path), Wanted::Any) => {
-                body.is_some_and(|body| body.field(path).is_some())
-            }
+            (ValueName::Body(path), Wanted::Any) => body
+                .is_some_and(|it| it.field(path).is_some() && !it.current.fields.is_doubtful(path)),
             (_, Wanted::Any) => !values.each(name).is_empty(),
             // Which of several the upstream goes by is not known, so any is enough.
             (_, Wanted::OneOf(wanted)) => values.each(name).iter().any(|value| {
@@ -42,13 +41,18 @@ impl Route {
         let is_graphql =
             *protocol == Some(Protocol::Graphql) || reads(|name| *name == ValueName::Mutation);
         let values = Values { route: self, uri, headers, body: Some(body), key: None };
+        let is_behind_pointer = when.0.iter().any(|(name, wanted)| match (name, wanted) {
+            (ValueName::Body(path), Wanted::Any) => body.current.fields.is_doubtful(path),
+            (ValueName::Body(path), Wanted::OneOf(_)) => body.current.fields.is_elsewhere(path),
+            _ => false,
+        });
         if (is_graphql && *values.graphql() == Operation::Unread)
             || (body.is_batch && (reads_fields || protocol.is_some()))
         {
             Some(Gap::UnreadOperation)
         } else {
-            (!is_graphql && (reads_fields || protocol.is_some()) && !body.current.has_fields)
-                .then_some(Gap::UnparsedBody)
+            let lacks_fields = (reads_fields || protocol.is_some()) && !body.current.has_fields;
+            (is_behind_pointer || (!is_graphql && lacks_fields)).then_some(Gap::UnparsedBody)
         }
     }
 

@@ -174,10 +174,10 @@ impl<'a> Manifests<'a> {
             let reached = chosen.iter().filter(|it| network::reaches(service, &it.node, port));
             match &Vec::from_iter(reached.map(|it| title(&it.node)))[..] {
                 [] => continue,
-                [one, other, ..] if sidecar.settings.is_namespace_per_workload => {
+                [one, other, ..] if sidecar.settings.has_records_per_workload => {
                     let cause = format!(
                         "it leads to {one} and {other}, whose records would be kept apart, so a \
-                         retry could run again. Give them a file with a fixed store.namespace"
+                         retry could run again. Give them a file with one store and store.namespace"
                     );
                     return Err(about(service, cause));
                 }
@@ -280,7 +280,7 @@ fn advice(sidecar: &Sidecar<'_>, workloads: usize) -> Vec<String> {
         notes.push(
             "the store is embedded: each pod has its own records, and they end with it".into(),
         );
-    } else if workloads > 1 && !settings.is_namespace_per_workload {
+    } else if workloads > 1 && !settings.has_records_per_workload {
         notes.push(format!(
             "{workloads} workloads will share their records; if they are different services, set \
              store.namespace = \"${{{WORKLOAD_VARIABLE}}}\""

@@ -58,7 +58,7 @@ pub struct Settings {
     pub max_spool: u64,
     pub spool_dir: String,
     pub is_embedded: bool,
-    pub is_namespace_per_workload: bool,
+    pub has_records_per_workload: bool,
 }
 
 impl Settings {
@@ -115,8 +115,10 @@ impl Settings {
             spool_dir,
             is_embedded: find(&file, "store.sentinel").is_none()
                 && store.is_none_or(|url| url.as_str().is_some_and(is_path)),
-            is_namespace_per_workload: find(&file, "store.namespace")
-                .is_some_and(|it| variables(it).contains(WORKLOAD_VARIABLE)),
+            has_records_per_workload: ["store.namespace", "store.url", "store.sentinel"]
+                .into_iter()
+                .filter_map(|name| find(&file, name))
+                .any(|it| variables(it).contains(WORKLOAD_VARIABLE)),
             text,
         })
     }

@@ -112,20 +112,25 @@ impl Engine for Postgres {
         limit: usize,
     ) -> Result<Option<Bytes>, StoreError> {
         let (deadline, bound) = (self.deadline(), limit.min(INLINE));
-        let mut reads_first = !self.server.takes_writes();
         // A long value may be gone by the time that it is read, but hardly twice.
         for _ in 0..3 {
-            if reads_first && let Some(entry) = self.fetch(at, limit, deadline).await? {
+            let mut head = None;
+            if !self.server.takes_writes() {
+                head = self.fetch(at, bound, deadline).await?;
+            }
+            if head.is_none() {
+                let insert = Operation { bound: bound as u64, ..self.operation(Kind::Insert, at) };
+                head = self.run(insert.with(put.clone()), deadline).await?.pop().map(|it| it.entry);
+            }
+            if head.as_ref().is_none_or(|it| it.value.len() < bound || bound == limit) {
+                return Ok(head.map(|it| it.value));
+            }
+            let whole = self.fetch(at, limit, deadline).await;
+            if let Some(entry) = whole.map_err(|error| StoreError::Occupied(error.to_string()))? {
                 return Ok(Some(entry.value));
             }
-            let insert = Operation { bound: bound as u64, ..self.operation(Kind::Insert, at) };
-            let found = self.run(insert.with(put.clone()), deadline).await?.pop();
-            match found.map(|found| found.entry.value) {
-                Some(head) if head.len() == bound && bound < limit => reads_first = true,
-                found => return Ok(found),
-            }
         }
-        Err(StoreError::NotApplied("the value changed each time it was read".into()))
+        Err(StoreError::Occupied("the value changed each time it was read".into()))
     }
 
     async fn read(&self, at: Address, limit: usize) -> Result<Option<Entry>, StoreError> {

@@ -219,9 +219,13 @@ fn only_edits_that_a_reload_would_leave_out_roll_the_pods() {
 fn workloads_behind_one_service_must_share_their_records() {
     let canary = DEPLOYMENT.replace("{name: orders}", "{name: canary}");
     let input = format!("{}---\n{canary}", app());
-    let apart = format!("{CONFIG}namespace = '${{IDEMPROXY_WORKLOAD}}'");
-    let refusal = try_inject(&apart, &[], &input).unwrap_err();
-    assert!(refusal.contains("Deployment orders and Deployment canary"), "{refusal}");
+    let own_namespace = format!("{CONFIG}namespace = '${{IDEMPROXY_WORKLOAD}}'");
+    let own_store =
+        "upstream.url = 'http://127.0.0.1:3000'\nstore.url = 'redis://${IDEMPROXY_WORKLOAD}'";
+    for apart in [&own_namespace, own_store] {
+        let refusal = try_inject(apart, &[], &input).unwrap_err();
+        assert!(refusal.contains("Deployment orders and Deployment canary"), "{refusal}");
+    }
     assert!(try_inject(&format!("{CONFIG}namespace = 'orders'"), &[], &input).is_ok());
 }
 

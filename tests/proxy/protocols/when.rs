@@ -1,6 +1,6 @@
 //! `when` narrows a route.
 
-use super::assert_gaps;
+use super::{assert_gaps, envelope};
 use crate::support::*;
 
 #[test]
@@ -83,4 +83,24 @@ fn a_route_that_observes_lets_no_write_past_one_that_enforces() {
     let large = json!({"op": "pay", "pad": "x".repeat(2000)});
     proxy.post("k").json(&large).send().assert_error(413, "body_too_large");
     proxy.keyless().json(&large).send().assert_fresh(201);
+}
+
+#[test]
+fn what_lies_behind_a_soap_pointer_matches_nothing_and_is_a_gap() {
+    for (when, status, gaps) in [
+        ("'body.Envelope.Body.Ship' = true", 460, 0),
+        ("'body.Envelope.Body.Ship.order' = true", 460, 0),
+        ("'body.Envelope.Body.Ship.order' = 'express'", 201, 1),
+        ("'body.Envelope.Body.Ship.order.dryRun' = true", 201, 1),
+    ] {
+        let scene = &Scene::embedded();
+        let route = format!(
+            "[[route]]\nmatch = 'POST /orders'\nwhen = {{ {when} }}\n\
+             key.required = true\nerrors.key_required.status = 460"
+        );
+        let proxy = start(scene, &route);
+        let body = envelope("", "<Ship><order href='#id0'/></Ship><r id='id0'>express</r>");
+        assert_eq!(proxy.keyless().body("text/xml", body).send().status, status, "{when}");
+        assert_gaps(&proxy, "unparsed_body", gaps);
+    }
 }

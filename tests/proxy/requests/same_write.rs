@@ -43,6 +43,15 @@ fn ignored_cookies_do_not_tell_anonymous_callers_apart() {
 }
 
 #[test]
+fn ignored_cookies_are_also_left_out_of_a_listed_cookie_header() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "compare = { headers = ['Cookie'], ignore_cookies = ['lb'] }");
+    let with = |cookies| proxy.keyless().header("Authorization", "a").header("Cookie", cookies);
+    assert_eq!(retry(with("user=1; lb=a"), with("user=1; lb=b")), Replayed);
+    assert_eq!(retry(with("user=1; lb=a"), with("user=2; lb=a")), Reused);
+}
+
+#[test]
 fn a_charset_is_honoured_and_nothing_is_replaced() {
     const SHIFT_JIS: &str = "application/json; charset=shift_jis";
     const UNKNOWN: &str = "application/json; charset=none";
