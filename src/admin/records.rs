@@ -13,6 +13,7 @@ use crate::{
     base::{
         digest::{CallerId, Digest, RecordId},
         one_or_many::OneOrMany,
+        text::parse_duration,
     },
     holds::AdminError,
     ledger::history::{self, Author},
@@ -151,9 +152,8 @@ impl Filter {
         let key_digest: Option<Digest> =
             unkeyed.map(|it| admin.digest_key.apply(it)).or(query.get("key_digest")?);
         let since = |text: String| {
-            let ago = humantime::parse_duration(&text.to_lowercase())
-                .ok()
-                .map(|ago| admin.holds.ledger.now().saturating_sub(ago));
+            let ago =
+                parse_duration(&text).ok().map(|ago| admin.holds.ledger.now().saturating_sub(ago));
             let at = || {
                 humantime::parse_rfc3339_weak(&text)
                     .ok()?

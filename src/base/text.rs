@@ -1,6 +1,8 @@
 //! Text that is matched loosely, and text that must stay secret.
 
-use std::{borrow::Cow, fmt, str::FromStr};
+use std::{borrow::Cow, fmt, str::FromStr, time::Duration};
+
+use humantime::DurationError;
 
 /// `text` in one letter case, if `wanted`. Bytes that are not UTF-8 stay as they are.
 pub fn fold_if(wanted: bool, text: &[u8]) -> Cow<'_, [u8]> {
@@ -17,6 +19,15 @@ pub fn fold_if(wanted: bool, text: &[u8]) -> Cow<'_, [u8]> {
         folded.extend(chunk.invalid());
     }
     Cow::Owned(folded)
+}
+
+/// A duration like `1h 30m`, in either letter case.
+pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
+    // humantime panics on a sum of exactly 2^64 seconds, which takes more digits than this.
+    if text.matches(char::is_numeric).count() > 19 {
+        return Err(DurationError::NumberOverflow);
+    }
+    humantime::parse_duration(&text.trim().to_lowercase())
 }
 
 /// Whether `text` fits a pattern in which `*` stands for anything.

@@ -15,8 +15,8 @@ use crate::{
     policy::{BodyComparison, Mode, OnUnknown, Policy},
     record::LookupResult,
     request::{
-        Caller, Format, Key, Matched, ParsedBody, Question, Realm, Routes, Write, lacks_fields,
-        read_body,
+        Caller, Format, Key, Matched, ParsedBody, Question, Realm, Routes, Trial, Write,
+        lacks_fields, read_body,
     },
     telemetry::Gap,
     upstream,
@@ -55,8 +55,12 @@ pub fn run(
 ) -> Result<(), Failure> {
     let (routes, (head, content), mut lines) =
         (Config::load_routes(sources)?, arguments.request()?, Lines::default());
-    let question = choose(&routes, &head, &content, &mut lines)
-        .and_then(|(matched, body)| explain(&matched, &head, &body, &mut lines));
+    let mut trial = Trial::default();
+    let chosen = choose(&routes, &head, &content, &mut trial, &mut lines);
+    if let Some((route, gap)) = trial.gap() {
+        lines.say("Gap", format!("on {}, {}", route.label, gap.advice()));
+    }
+    let question = chosen.and_then(|(matched, body)| explain(&matched, &head, &body, &mut lines));
     if arguments.lookup {
         lines.say(
             "Looked up",
@@ -111,6 +115,7 @@ fn choose(
     routes: &Routes,
     head: &Parts,
     content: &[u8],
+    trial: &mut Trial,
     lines: &mut Lines,
 ) -> Option<(Matched, ParsedBody)> {
     let mut next = routes.select(head.method.clone(), &head.uri, &head.headers);
@@ -129,7 +134,7 @@ fn choose(
             lines.say("Result", result);
             return None;
         };
-        if route.fits(&head.uri, &head.headers, Some(&body)) {
+        if trial.fits(&route, &head.uri, &head.headers, &body) {
             lines.say(
                 "Route",
                 if route.pattern.is_some() {
@@ -236,7 +241,7 @@ fn explain(
     lines.say(
         "Same write",
         if has_key {
-            "any with this key; one that differs gets key_reused"
+            "any with this key; one that differs in what is compared gets key_reused"
         } else if by_fields {
             "any with no key and the same dedupe_by fields"
         } else {
@@ -245,13 +250,12 @@ fn explain(
     );
     lines.say(
         "Body",
-        if body.current.has_fields
-            && !body.current.is_ambiguous
-            && policy.compare.body != BodyComparison::Exact
-        {
-            "read by its meaning"
-        } else {
-            "read as bytes"
+        match policy.compare.body {
+            BodyComparison::Ignore => "not compared",
+            BodyComparison::Canonical if body.current.has_fields && !body.current.is_ambiguous => {
+                "read by its meaning"
+            }
+            BodyComparison::Canonical | BodyComparison::Exact => "read as bytes",
         },
     );
     write

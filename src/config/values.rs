@@ -10,7 +10,7 @@ use serde::{
 
 use super::{condition::Nothing, preset::Preset};
 use crate::{
-    base::text::Secret,
+    base::text::{Secret, parse_duration},
     policy::{
         BodyComparison, BodyType, ErrorFormat, FieldPath, FieldPattern, Header, HostComparison,
         Mode, OnStoreError, OnUnknown, Pattern, Protocol, Regex, Size, Statuses, Template,
@@ -155,7 +155,7 @@ impl FromStr for Period {
                 "{text:?} could mean minutes or months; write `m` for minutes, or use days"
             ));
         }
-        match humantime::parse_duration(text.trim().to_lowercase().as_str()) {
+        match parse_duration(text) {
             Ok(period) if period <= MAX_PERIOD => Ok(Self(period)),
             Ok(_) => Err(format!("{text:?} is over 100 years")),
             Err(error) => {

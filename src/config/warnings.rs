@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::Method;
+use http::{Method, header::COOKIE};
 
 use super::Config;
 use crate::policy::{Edition, Mode, Policy};
@@ -53,9 +53,11 @@ impl Config {
                 response.replay_cookies && caller.has_one_caller() && !compare.visitor,
                 "response.replay_cookies with one caller hands a session's cookies to whoever repeats the request",
             );
+            let compares_cookies =
+                compare.visitor || compare.headers.iter().any(|it| it.0 == COOKIE);
             warn(
                 recovery.background
-                    && !caller.has_one_caller()
+                    && (!caller.has_one_caller() || compares_cookies)
                     && self.settings.store.encryption_keys.is_empty(),
                 "recovery.background looks up no write that has credentials, since they are kept only with store.encryption_keys",
             );

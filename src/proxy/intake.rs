@@ -22,9 +22,9 @@ use crate::{
         outcome::{Code, Refusal},
     },
     caller::CallerError,
-    policy::{ErrorFormat, KeyPolicy, Mode, Policy, Protocol},
+    policy::{ErrorFormat, KeyPolicy, Policy, Protocol},
     request::{
-        Caller, Format, InvalidKey, Key, ParsedBody, ReadError, Route, Write, lacks_fields,
+        Caller, Format, InvalidKey, Key, ParsedBody, ReadError, Route, Trial, Write, lacks_fields,
         read_body,
     },
     telemetry::{Gap, warn_throttled},
@@ -77,21 +77,19 @@ impl Intake {
 
     /// Tries each `when` on the body. `false` if no policy covers the request.
     pub async fn choose_route(&mut self, call: &mut Call) -> Result<bool, Rejection> {
-        let (mut blind_spot, mut is_covered) = (None, true);
+        let (mut trial, mut is_covered) = (Trial::default(), true);
         while is_covered && call.matched.route.policy.when_needs_body() {
             let route = call.matched.route.clone();
             self.receive(&call.proxy, &route.policy).await?;
             let body = self.read(&call.proxy, &route).await?;
             let Parts { uri, headers, .. } = &self.head;
-            if route.fits(uri, headers, Some(&body)) {
-                (self.parsed, blind_spot) = (Some(body.into()), None);
+            if trial.fits(&route, uri, headers, &body) {
+                self.parsed = Some(body.into());
                 break;
             }
-            blind_spot =
-                blind_spot.or(route.blind_spot(uri, headers, &body).map(|gap| (route, gap)));
             is_covered = call.matched.fall_back();
         }
-        if let Some((route, gap)) = blind_spot.filter(|(route, _)| route.policy.mode != Mode::Off) {
+        if let Some((route, gap)) = trial.gap() {
             call.proxy.metrics.gap(&route.counters, gap, call.id);
         }
         call.dialect =

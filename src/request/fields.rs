@@ -91,6 +91,11 @@ impl Fields {
         *count += 1;
     }
 
+    /// Whether the field is repeated with different values.
+    pub fn has_rivals(&self, path: &FieldPath) -> bool {
+        self.with_count(path).is_some_and(|(value, count)| count > 1 && value.text.is_none())
+    }
+
     pub fn is_elsewhere(&self, path: &FieldPath) -> bool {
         self.elsewhere.contains(path)
     }

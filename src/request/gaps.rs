@@ -44,6 +44,7 @@ pub fn lacks_fields(policy: &Policy, body: &ParsedBody, has_header_key: bool) ->
     let reading =
         if is_deduped && policy.is_first_edition() { body.first() } else { &body.current };
     let is_hidden = (is_deduped && reading.is_ambiguous)
+        || policy.unique.as_ref().is_some_and(|it| reading.fields.has_rivals(&it.field))
         || policy.fields_counted().any(|path| reading.fields.is_elsewhere(path));
     (!reading.has_fields || body.is_mislabelled || is_hidden)
         && reads_fields(policy, has_header_key)

@@ -45,5 +45,6 @@ pub use self::{
     reading::{ParsedBody, ReadError, Reading, read_body},
     router::{Matched, Route, Routes},
     values::{client_address, cookies, site},
+    when::Trial,
     write::{Note, Realm, ReferenceLink, Write},
 };

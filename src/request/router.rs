@@ -167,6 +167,19 @@ impl Routes {
         self.along(route, &mut is_alike).unwrap_or(&self.default)
     }
 
+    /// The route here that takes the same requests as POSTs with a method override.
+    pub fn covering_overridden(&self, route: &Route) -> &Arc<Route> {
+        let own = self.covering(route);
+        let Some(pattern) = route.pattern.as_ref().filter(|it| !method::is_safe(&it.method)) else {
+            return own;
+        };
+        if own.pattern.is_some() && own.policy.mode != Mode::Off {
+            return own;
+        }
+        let text = pattern.to_string();
+        self.find(&Method::POST, text.split_once(' ').map_or("/", |(_, path)| path))
+    }
+
     /// The `when` of each route that is tried before this one, in their order.
     pub fn tried_before(&self, route: &Arc<Route>) -> Vec<When> {
         let mut earlier = Vec::new();

@@ -1,12 +1,49 @@
 //! Judges a route's `when`, and whether its protocol lets a request pass.
 
+use std::sync::Arc;
+
 use http::{HeaderMap, Uri};
 
 use super::{Key, Operation, ParsedBody, Route, values::Values};
 use crate::{
-    policy::{Policy, Protocol, ValueName, Wanted},
+    policy::{Mode, Policy, Protocol, ValueName, Wanted},
     telemetry::Gap,
 };
+
+/// Tries routes on one body, and remembers the first that it may have been meant for but missed.
+#[derive(Default)]
+pub struct Trial {
+    /// It could not read the body. A later route that fits shows that the body was its own.
+    unread: Option<(Arc<Route>, Gap)>,
+    /// It read the body, but a field could have gone either way.
+    unclear: Option<(Arc<Route>, Gap)>,
+}
+
+impl Trial {
+    pub fn fits(
+        &mut self,
+        route: &Arc<Route>,
+        uri: &Uri,
+        headers: &HeaderMap,
+        body: &ParsedBody,
+    ) -> bool {
+        let fits = route.fits(uri, headers, Some(body));
+        if fits {
+            self.unread = None;
+        } else if route.policy.mode != Mode::Off
+            && let Some(gap) = route.blind_spot(uri, headers, body)
+        {
+            let first =
+                if route.has_unclear_field(body) { &mut self.unclear } else { &mut self.unread };
+            first.get_or_insert((route.clone(), gap));
+        }
+        fits
+    }
+
+    pub fn gap(self) -> Option<(Arc<Route>, Gap)> {
+        self.unclear.or(self.unread)
+    }
+}
 
 impl Route {
     /// Whether all of its `when` holds that needs no body.
@@ -15,7 +52,7 @@ impl Route {
     }
 
     /// With no body, what is in the body is passed over.
-    pub fn fits(&self, uri: &Uri, headers: &HeaderMap, body: Option<&ParsedBody>) -> bool {
+    fn fits(&self, uri: &Uri, headers: &HeaderMap, body: Option<&ParsedBody>) -> bool {
         let in_body = || Key::from_body(body?, &self.policy).ok()?;
         let key = Key::from_headers(headers, &self.policy.key).ok().flatten().or_else(in_body);
         let values = Values { route: self, uri, headers, body, key: key.as_ref() };
@@ -41,19 +78,26 @@ impl Route {
         let is_graphql =
             *protocol == Some(Protocol::Graphql) || reads(|name| *name == ValueName::Mutation);
         let values = Values { route: self, uri, headers, body: Some(body), key: None };
-        let is_behind_pointer = when.0.iter().any(|(name, wanted)| match (name, wanted) {
-            (ValueName::Body(path), Wanted::Any) => body.current.fields.is_doubtful(path),
-            (ValueName::Body(path), Wanted::OneOf(_)) => body.current.fields.is_elsewhere(path),
-            _ => false,
-        });
         if (is_graphql && *values.graphql() == Operation::Unread)
             || (body.is_batch && (reads_fields || protocol.is_some()))
         {
             Some(Gap::UnreadOperation)
         } else {
-            let lacks_fields = (reads_fields || protocol.is_some()) && !body.current.has_fields;
-            (is_behind_pointer || (!is_graphql && lacks_fields)).then_some(Gap::UnparsedBody)
+            let has_fields = body.current.has_fields && !body.is_mislabelled;
+            let lacks_fields = (reads_fields || protocol.is_some()) && !has_fields && !is_graphql;
+            (lacks_fields || self.has_unclear_field(body)).then_some(Gap::UnparsedBody)
         }
+    }
+
+    fn has_unclear_field(&self, body: &ParsedBody) -> bool {
+        let fields = &body.current.fields;
+        self.policy.when.0.iter().any(|(name, wanted)| match (name, wanted) {
+            (ValueName::Body(path), Wanted::Any) => fields.is_doubtful(path),
+            (ValueName::Body(path), Wanted::OneOf(_)) => {
+                fields.is_elsewhere(path) || fields.has_rivals(path)
+            }
+            _ => false,
+        })
     }
 
     /// A GraphQL query passes. So does what may be one, unless it has a key.

@@ -278,10 +278,7 @@ impl Write {
     /// What a background lookup needs. `None` if that is off, or would keep credentials in the clear.
     pub fn lookup_to_keep(&self, is_encrypted: bool) -> Option<LookupInput> {
         let Policy { recovery, caller, .. } = self.policy();
-        let mut kept = recovery.background.then(|| self.lookup.clone())?;
-        if caller.has_one_caller() {
-            kept.headers.remove(COOKIE);
-        }
+        let kept = recovery.background.then(|| self.lookup.clone())?;
         let mut credentials =
             caller.headers.iter().map(|it| it.0.clone()).chain([AUTHORIZATION, COOKIE]);
         let has_credentials = credentials.any(|name| kept.headers.contains_key(name))

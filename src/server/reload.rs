@@ -119,12 +119,16 @@ fn readdressed(old: &Routes, new: &Routes) -> Vec<String> {
     let mut labels = Vec::new();
     for route in old.iter().chain(new.iter()) {
         let [before, after] = [old, new].map(|routes| routes.tried_before(routes.covering(route)));
+        let [posted, posted_now] = [old, new].map(|routes| routes.covering_overridden(route));
         let [old, new] = [old, new].map(|routes| routes.covering(route));
         // A request may meet the `when` of several routes, and is addressed by the first.
         let is_reordered = !route.policy.when.0.is_empty() && before != after;
         let is_changed =
             is_reordered || !old.policy.addresses_like(&new.policy) || !old.spells_like(new);
-        if old.policy.mode == Mode::Enforce && is_changed && !labels.contains(&route.label) {
+        let moves_overridden = posted.policy.mode == Mode::Enforce
+            && !posted.policy.addresses_like(&posted_now.policy);
+        let is_moved = moves_overridden || (old.policy.mode == Mode::Enforce && is_changed);
+        if is_moved && !labels.contains(&route.label) {
             labels.push(route.label.clone());
         }
     }

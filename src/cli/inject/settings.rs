@@ -39,6 +39,9 @@ const FILES: [&str; 7] = [
     "store.client_cert.key",
 ];
 
+const PLACE_OF_RECORDS: [&str; 4] =
+    ["store.namespace", "store.url", "store.sentinel.master", "store.sentinel.nodes"];
+
 pub struct Settings {
     pub text: String,
     /// The names of its `${NAME}` variables.
@@ -115,10 +118,10 @@ impl Settings {
             spool_dir,
             is_embedded: find(&file, "store.sentinel").is_none()
                 && store.is_none_or(|url| url.as_str().is_some_and(is_path)),
-            has_records_per_workload: ["store.namespace", "store.url", "store.sentinel"]
+            has_records_per_workload: PLACE_OF_RECORDS
                 .into_iter()
                 .filter_map(|name| find(&file, name))
-                .any(|it| variables(it).contains(WORKLOAD_VARIABLE)),
+                .any(names_workload),
             text,
         })
     }
@@ -159,6 +162,18 @@ fn loopback_port(origin: &Origin) -> Option<u64> {
     let is_loopback = host.eq_ignore_ascii_case("localhost")
         || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
     is_loopback.then(|| url.port_u16().unwrap_or(if origin.is_tls() { 443 } else { 80 }).into())
+}
+
+/// A URL's user and options do not make it another store.
+fn names_workload(value: &Value) -> bool {
+    match value {
+        Value::String(text) => {
+            let place = text.split('?').next().and_then(|it| it.rsplit('@').next());
+            place.is_some_and(|it| it.contains(&format!("${{{WORKLOAD_VARIABLE}}}")))
+        }
+        Value::Array(items) => items.iter().any(names_workload),
+        _ => false,
+    }
 }
 
 fn variables(value: &Value) -> BTreeSet<String> {

@@ -17,6 +17,10 @@ mode = 'off'
 [[route]]
 match = 'POST /pay'
 key.required = true
+compare.body = 'ignore'
+[[route]]
+match = 'POST /api'
+when = { 'body.action' = 'order' }
 ";
 
 fn explain(scene: &Scene, line: &str, body: impl ToString, more: &[&str]) -> String {
@@ -38,6 +42,8 @@ fn it_gives_the_result_and_its_cause_and_sends_nothing() {
         ("POST /orders", r#"{"kind": "quote"}"#, &[], "the route is off"),
         ("POST /pay", "{}", &[], "refused with key_required"),
         ("post /pay", "{}", &key, "It is sent once"),
+        ("POST /pay", "{}", &key, "not compared"),
+        ("POST /api", "action=none&action=order", &[], "repeats a name"),
         ("POST /other", &large, &key, "body_too_large"),
         ("POST /other", &large, &[], "passes through unguarded"),
         ("GET /orders", "", &[], "it is no write"),

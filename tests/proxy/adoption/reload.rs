@@ -77,3 +77,19 @@ fn a_new_lookup_moves_no_record_unasked() {
         request.send().assert_replays(&first);
     }
 }
+
+#[test]
+fn a_new_route_takes_no_overridden_post_from_its_record_unasked() {
+    let post = "[[route]]\nmatch = 'POST /orders'\ndedupe_by = 'request'\n";
+    for (line, expected) in
+        [("PUT /orders", "waits for SIGHUP"), ("PUT /other", "reloaded the routes")]
+    {
+        let scene = Scene::embedded();
+        let proxy = mounted(&scene, post);
+        let request = proxy.keyless().header("X-HTTP-Method-Override", "PUT");
+        let first = request.send().assert_fresh(201);
+        mount(&scene, "second", &format!("{post}[[route]]\nmatch = '{line}'\nttl = '1h'"));
+        proxy.logs(expected);
+        request.send().assert_replays(&first);
+    }
+}

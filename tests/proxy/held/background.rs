@@ -101,6 +101,17 @@ on_both_stores! {
         assert!(check(scene, BACKGROUND).1.contains("store.encryption_keys"));
     }
 
+    fn no_lookup_is_made_without_the_write_s_cookies(scene) {
+        let config = [BACKGROUND, FREEING, "caller.headers = []\ncompare.headers = ['Cookie']"].concat();
+        let proxy = start(scene, &config);
+        let id = hold(scene, proxy.post("private").header("Cookie", "sid=s3cret"), absent);
+        let public = hold(scene, proxy.post("public"), absent);
+        await_history(&proxy, &public, &["freed", "held"]);
+        assert_eq!(look_up(&proxy, &id).status, 409);
+        assert!(!read_targets(scene).contains(&"/runs/private".into()));
+        assert!(check(scene, &config).1.contains("store.encryption_keys"));
+    }
+
     fn a_route_with_one_caller_has_its_own_headers(scene) {
         let headers = "recovery.lookup.headers = { Authorization = 'Bearer read-s3cret' }\n";
         assert!(!check(scene, &[BACKGROUND, headers].concat()).0);

@@ -28,7 +28,7 @@ on_both_stores! {
         ] {
             assert_eq!(count(&proxy, query), expected, "{query}");
         }
-        for query in ["since=soon", "rout=x", "state=unknown&cursor=1.x"] {
+        for query in ["since=soon", "since=18446744073709551615s1000ms", "rout=x", "state=unknown&cursor=1.x"] {
             assert_eq!(proxy.admin(&format!("GET /records?{query}")).send().status, 400, "{query}");
         }
     }

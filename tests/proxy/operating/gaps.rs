@@ -42,6 +42,15 @@ fn unparsed_body_where_a_repeated_name_hides_the_fields() {
 }
 
 #[test]
+fn unparsed_body_where_a_unique_field_has_two_values() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "unique = { name = 'orders', field = 'id' }\nkey.required = true");
+    proxy.post("a").json(r#"{"id": 1, "id": 1}"#).send().assert_fresh(201);
+    proxy.post("b").json(r#"{"id": 2, "id": 1}"#).send().assert_fresh(201);
+    assert_gaps(&proxy, "unparsed_body", 1, "repeats a name");
+}
+
+#[test]
 fn missing_field() {
     let scene = &Scene::embedded();
     let proxy = guard(scene, "dedupe_by = ['amount', 'oredr']");

@@ -226,6 +226,8 @@ fn workloads_behind_one_service_must_share_their_records() {
         let refusal = try_inject(apart, &[], &input).unwrap_err();
         assert!(refusal.contains("Deployment orders and Deployment canary"), "{refusal}");
     }
+    let own_user = own_store.replace("}'", "}:secret@shared'");
+    assert!(try_inject(&own_user, &[], &input).is_ok());
     assert!(try_inject(&format!("{CONFIG}namespace = 'orders'"), &[], &input).is_ok());
 }
 

@@ -104,3 +104,23 @@ fn what_lies_behind_a_soap_pointer_matches_nothing_and_is_a_gap() {
         assert_gaps(&proxy, "unparsed_body", gaps);
     }
 }
+
+#[test]
+fn a_write_that_may_have_missed_its_route_is_a_gap() {
+    let scene = &Scene::embedded();
+    let proxy = start(
+        scene,
+        "[[route]]\nmatch = 'POST /orders'\nwhen = { 'body.action' = 'order' }\ndedupe_by = ['ref']\n\
+         [[route]]\nmatch = 'POST /orders'\nwhen = { 'body.ref' = 'later' }",
+    );
+    for (label, body, gaps) in [
+        (FORM, "action=none&action=none&ref=A", 0),
+        (FORM, r#"{"action": "order", "ref": "A"}"#, 1),
+        (FORM, "action=none&action=order&ref=A", 2),
+        ("application/json", r#"{"action": "x", "action": "order", "ref": "A"}"#, 3),
+        (FORM, "action=none&action=order&ref=later", 4),
+    ] {
+        proxy.keyless().body(label, body).send().assert_fresh(201);
+        assert_gaps(&proxy, "unparsed_body", gaps);
+    }
+}
