@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use http::{Method, header::COOKIE};
+use http::{
+    Method,
+    header::{AUTHORIZATION, COOKIE},
+};
 
 use super::Config;
-use crate::policy::{Edition, Mode, Policy};
+use crate::policy::{Edition, Header, Mode, Placeholder, Policy, ValueName};
 
 /// Of the routes that one warning names.
 const MAX_NAMED: usize = 8;
@@ -53,11 +56,9 @@ impl Config {
                 response.replay_cookies && caller.has_one_caller() && !compare.visitor,
                 "response.replay_cookies with one caller hands a session's cookies to whoever repeats the request",
             );
-            let compares_cookies =
-                compare.visitor || compare.headers.iter().any(|it| it.0 == COOKIE);
             warn(
                 recovery.background
-                    && (!caller.has_one_caller() || compares_cookies)
+                    && looks_up_with_credentials(&route.policy)
                     && self.settings.store.encryption_keys.is_empty(),
                 "recovery.background looks up no write that has credentials, since they are kept only with store.encryption_keys",
             );
@@ -70,4 +71,16 @@ impl Config {
         };
         warnings.into_iter().map(line).collect()
     }
+}
+
+fn looks_up_with_credentials(Policy { caller, compare, recovery, .. }: &Policy) -> bool {
+    let is_credential = |header: &Header| [AUTHORIZATION, COOKIE].contains(&header.0);
+    let mut placeholders = recovery.lookup.iter().flat_map(|it| it.placeholders());
+    !caller.has_one_caller()
+        || compare.visitor
+        || compare.headers.iter().any(is_credential)
+        || placeholders.any(|it| match it {
+            Placeholder::Request(ValueName::Header(header)) => is_credential(header),
+            it => matches!(it, Placeholder::Request(ValueName::Cookie(_))),
+        })
 }

@@ -67,13 +67,16 @@ impl<S: Store, U: Upstream> Holds<S, U> {
     }
 
     /// Its own route or else a guess, which must not decide what a lookup asks: of the routes that
-    /// its path has now, the one that waits the longest.
+    /// its path has now, the first of those that wait the longest.
     pub fn route_of(&self, record: &Record) -> Arc<Route> {
         self.own_route(record).unwrap_or_else(|| {
             let (routes, (method, path)) = (self.routes.load(), record.meta().method_and_path());
             let candidates = method::parse(method).map(|it| routes.candidates(&it, path));
-            let slowest =
-                candidates.into_iter().flatten().max_by_key(|it| it.policy.recovery.resend_after);
+            let slowest = candidates
+                .into_iter()
+                .flatten()
+                .rev()
+                .max_by_key(|it| it.policy.recovery.resend_after);
             slowest.unwrap_or_else(|| routes.default.clone())
         })
     }

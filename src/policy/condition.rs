@@ -53,9 +53,13 @@ impl Condition {
     pub fn fit(&self, answer: &Evidence<'_>) -> Fit {
         let by = |fit, holds: bool| if holds { fit } else { Fit::No };
         match self {
-            Self::Field(path, test) => test.fit(
-                answer.document.get_or_init(|| Document::parse(answer.body)).follow(Some(path)),
-            ),
+            Self::Field(path, test) => {
+                let document = answer.document.get_or_init(|| Document::parse(answer.body));
+                let is_xml = matches!(document, Document::Xml(_));
+                let fits = document.follow_each(path).into_iter().map(|it| test.fit(it, is_xml));
+                let needs_all = matches!(test, Test::IsAbsent | Test::IsNull);
+                if needs_all { fits.min() } else { fits.max() }.unwrap_or(Fit::No)
+            }
             Self::Contains(text) => {
                 by(Fit::ByText, memchr::memmem::find(answer.body, text.as_bytes()).is_some())
             }
@@ -73,7 +77,7 @@ impl Condition {
 }
 
 impl Test {
-    fn fit(&self, followed: Followed<'_>) -> Fit {
+    fn fit(&self, followed: Followed<'_>, is_xml: bool) -> Fit {
         let value = match followed {
             Followed::Value(value) => value,
             Followed::Empty | Followed::Missing if *self == Self::IsAbsent => return Fit::ByShape,
@@ -81,6 +85,7 @@ impl Test {
         };
         let text = || scalar_text(&value).unwrap_or_else(|| value.get().into());
         let (fit, holds) = match self {
+            Self::IsSet if is_xml && text().eq_ignore_ascii_case("false") => (Fit::ByShape, false),
             Self::IsSet => (Fit::ByShape, is_set(&value)),
             Self::IsAbsent => (Fit::ByShape, false),
             Self::IsNull => (Fit::ByShape, value.get() == "null"),
@@ -89,5 +94,29 @@ impl Test {
             Self::Matches(pattern) => (Fit::ByText, pattern.is_match(&text())),
         };
         if holds { fit } else { Fit::No }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn xml_meets_a_test_as_json_would_however_often_an_element_repeats() {
+        let timeout = || Test::Equals("timeout".into());
+        for (path, test, inside, holds) in [
+            ("r.order.id", Test::IsAbsent, "<order><id>1</id></order><order/>", false),
+            ("r.order.id", Test::IsAbsent, "<order/><order><x/></order>", true),
+            ("r.error.@code", timeout(), "<error code='a'/><error code='timeout'/>", true),
+            ("r.error.0.@code", timeout(), "<error code='a'/><error code='timeout'/>", false),
+            ("r.code", timeout(), "<code>timeout</code><code>a</code>", true),
+            ("r.failed", Test::IsSet, "<failed> False </failed>", false),
+            ("r.failed", Test::IsSet, "<failed>true</failed>", true),
+        ] {
+            let body = format!("<r>{inside}</r>");
+            let answer = Evidence::new(StatusCode::OK, body.as_bytes());
+            let fit = Condition::Field(path.parse().unwrap(), test).fit(&answer);
+            assert_eq!(fit != Fit::No, holds, "{path} in {body}");
+        }
     }
 }

@@ -66,7 +66,10 @@ impl<'a> Document<'a> {
         let steps = path.into_iter().flat_map(|path| path.pattern().steps());
         let mut value = match self {
             Self::Json(root) => *root,
-            Self::Xml(text) => return xml_tree::follow(text, &steps.collect::<Vec<_>>()),
+            Self::Xml(text) => {
+                let mut ends = xml_tree::follow(text, &Vec::from_iter(steps), false);
+                return ends.pop().unwrap_or(Followed::Missing);
+            }
             Self::Other => return Followed::Unreadable,
         };
         for step in steps {
@@ -77,6 +80,16 @@ impl<'a> Document<'a> {
             value = child;
         }
         Followed::Value(Cow::Borrowed(value))
+    }
+
+    /// The same for each repeat of an XML element, which the next answer may have only once.
+    pub fn follow_each(&self, path: &FieldPath) -> Vec<Followed<'a>> {
+        match self {
+            Self::Xml(text) => {
+                xml_tree::follow(text, &Vec::from_iter(path.pattern().steps()), true)
+            }
+            Self::Json(_) | Self::Other => vec![self.follow(Some(path))],
+        }
     }
 }
 

@@ -73,27 +73,44 @@ impl Open {
     }
 }
 
-pub fn follow(text: &str, steps: &[&str]) -> Followed<'static> {
+/// With `each_repeat`, an element that has no number in the path stands for each of its repeats.
+pub fn follow(text: &str, steps: &[&str], each_repeat: bool) -> Vec<Followed<'static>> {
     let is_name = |step: &&str| !step.starts_with(['@', '#']) && step.parse::<usize>().is_err();
     let names: Vec<_> = steps.iter().copied().filter(is_name).collect();
-    let Some(root) = parse(text, &names) else { return Followed::Unreadable };
-    let mut value = &root;
-    for &step in steps {
-        let child = match (value, step.parse::<usize>()) {
-            (Value::Array(repeats), Ok(index)) => repeats.get(index),
-            // Nothing in XML says whether one element could have been several.
-            (_, Ok(index)) => (index == 0).then_some(value),
-            // An element with attributes is not empty: they may report an error.
-            (Value::Object(members), _) => members.get(step),
-            (Value::Null, _) => return Followed::Empty,
-            (Value::String(text), _) if text.is_empty() && !step.starts_with('@') => {
-                return Followed::Empty;
+    let Some(root) = parse(text, &names) else { return vec![Followed::Unreadable] };
+    let (mut ends, mut open) = (Vec::new(), vec![(&root, steps)]);
+    while let Some((value, steps)) = open.pop() {
+        match (value, steps) {
+            (Value::Array(repeats), _)
+                if each_repeat && steps.first().is_none_or(|it| it.parse::<usize>().is_err()) =>
+            {
+                open.extend(repeats.iter().map(|repeat| (repeat, steps)));
             }
-            _ => None,
-        };
-        let Some(child) = child else { return Followed::Missing };
-        value = child;
+            (_, [step, rest @ ..]) => match child(value, step) {
+                Ok(child) => open.push((child, rest)),
+                Err(end) => ends.push(end),
+            },
+            (_, []) => ends.push(
+                to_raw_value(value.get(TEXT).unwrap_or(value))
+                    .map_or(Followed::Unreadable, |it| Followed::Value(Cow::Owned(it))),
+            ),
+        }
     }
-    to_raw_value(value.get(TEXT).unwrap_or(value))
-        .map_or(Followed::Unreadable, |it| Followed::Value(Cow::Owned(it)))
+    ends
+}
+
+fn child<'v>(parent: &'v Value, step: &str) -> Result<&'v Value, Followed<'static>> {
+    let child = match (parent, step.parse::<usize>()) {
+        (Value::Array(repeats), Ok(index)) => repeats.get(index),
+        // Nothing in XML says whether one element could have been several.
+        (_, Ok(index)) => (index == 0).then_some(parent),
+        // An element with attributes is not empty: they may report an error.
+        (Value::Object(members), _) => members.get(step),
+        (Value::Null, _) => return Err(Followed::Empty),
+        (Value::String(text), _) if text.is_empty() && !step.starts_with('@') => {
+            return Err(Followed::Empty);
+        }
+        _ => None,
+    };
+    child.ok_or(Followed::Missing)
 }

@@ -21,6 +21,7 @@ mod multipart;
 mod operation;
 mod outline;
 mod question;
+mod readdress;
 mod reading;
 mod router;
 mod rules;

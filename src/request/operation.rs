@@ -97,11 +97,15 @@ impl Values<'_> {
     }
 }
 
-/// SOAP 1.1 has a header for it, and SOAP 1.2 a parameter of the media type.
+/// SOAP 1.1 has a header for it, and SOAP 1.2 a parameter of the media type, which MTOM may quote
+/// in `start-info`.
 pub fn soap_action(request: &HeaderMap) -> Vec<u8> {
+    let of = |media_type: &[u8], name: &[u8]| {
+        pick(split_parameters(media_type).1, [name]).and_then(|[it]| it)
+    };
     let parameter = || {
-        pick(split_parameters(request.get(CONTENT_TYPE)?.as_bytes()).1, [b"action"])
-            .and_then(|[it]| it)
+        let media_type = request.get(CONTENT_TYPE)?.as_bytes();
+        of(media_type, b"action").or_else(|| of(&of(media_type, b"start-info")?, b"action"))
     };
     let header = request
         .get("soapaction")

@@ -29,7 +29,7 @@ pub struct ParsedBody {
     pub current: Reading,
     /// `None` where the first scheme reads it as the current one does.
     pub(super) first: Option<Reading>,
-    /// Whether it was read as a form, but is JSON by the look of it.
+    /// Whether it was read as a form, but is JSON or XML by the look of it.
     pub(super) is_mislabelled: bool,
     /// Whether it is a JSON array.
     pub(super) is_batch: bool,
@@ -142,7 +142,8 @@ pub fn read_body(
             json::parse(body, root)
         })?,
         Syntax::Form => input.whole(|body| {
-            is_mislabelled = matches!(body.trim_ascii(), [b'{', .., b'}'] | [b'[', .., b']']);
+            is_mislabelled =
+                matches!(body.trim_ascii(), [b'{', .., b'}'] | [b'[', .., b']'] | [b'<', .., b'>']);
             form::parse(body, root, None)
         })?,
         Syntax::Upload { boundary } => upload(boundary, LineEnds::Crlf)?,

@@ -13,7 +13,7 @@ use crate::{
     base::{method, text::fold_if},
     policy::{
         ErrorFormat, Frame, Mode, NamedBy, OnStoreError, Pattern, Policy, Protocol, Segment,
-        ValueName, When, path,
+        ValueName, path,
     },
     telemetry::RouteCounters,
 };
@@ -155,47 +155,14 @@ impl Routes {
 
     /// The most specific route that is accepted. From the left, a literal beats a parameter with text around it,
     /// which beats a bare parameter, which beats a tail.
-    fn listed(&self, method: &Method, path: &str, accept: &mut Accept<'_>) -> Option<&Arc<Route>> {
+    pub(super) fn listed(
+        &self,
+        method: &Method,
+        path: &str,
+        accept: &mut Accept<'_>,
+    ) -> Option<&Arc<Route>> {
         let tree = self.by_method.iter().find(|(known, _)| known == method);
         tree.and_then(|(_, root)| root.find(&path::segments(path), accept))
-    }
-
-    /// The route here that takes the requests of a route from another set.
-    pub fn covering(&self, route: &Route) -> &Arc<Route> {
-        let mut is_alike =
-            |it: &Arc<Route>| it.policy.when.0.is_empty() || it.policy.when == route.policy.when;
-        self.along(route, &mut is_alike).unwrap_or(&self.default)
-    }
-
-    /// The route here that takes the same requests as POSTs with a method override.
-    pub fn covering_overridden(&self, route: &Route) -> &Arc<Route> {
-        let own = self.covering(route);
-        let Some(pattern) = route.pattern.as_ref().filter(|it| !method::is_safe(&it.method)) else {
-            return own;
-        };
-        if own.pattern.is_some() && own.policy.mode != Mode::Off {
-            return own;
-        }
-        let text = pattern.to_string();
-        self.find(&Method::POST, text.split_once(' ').map_or("/", |(_, path)| path))
-    }
-
-    /// The `when` of each route that is tried before this one, in their order.
-    pub fn tried_before(&self, route: &Arc<Route>) -> Vec<When> {
-        let mut earlier = Vec::new();
-        self.along(route, &mut |it| {
-            let is_reached = Arc::ptr_eq(it, route);
-            earlier.extend((!is_reached).then(|| it.policy.when.clone()));
-            is_reached
-        });
-        earlier
-    }
-
-    /// The first route that is accepted, of those that could take another route's requests.
-    fn along(&self, route: &Route, accept: &mut Accept<'_>) -> Option<&Arc<Route>> {
-        // No literal has braces, so a pattern's own text is a path that only parameters match.
-        let pattern = route.pattern.as_ref()?;
-        self.listed(&pattern.method, pattern.to_string().split_once(' ')?.1, accept)
     }
 
     pub fn labelled(&self, label: &[u8]) -> Option<&Arc<Route>> {
@@ -281,15 +248,18 @@ impl Route {
     /// The decoded value of a `{parameter}` in a path that this route matched. It has none if a `;`
     /// follows, since the backend may or may not take the rest for part of it.
     pub fn parameter(&self, name: &str, path: &str) -> Option<Vec<u8>> {
-        let (index, sent) = (self.pattern.as_ref()?.position(name)?, path::segments(path));
+        let index = self.pattern.as_ref()?.position(name)?;
         let is_tail = matches!(self.segments()[index], Segment::Tail(_));
         let is_cut = |&(depth, rest): &(usize, &str)| {
             (depth == index + 1 || (is_tail && depth > index))
                 && !rest.to_lowercase().starts_with("jsessionid=")
         };
-        if path::parameters(path).iter().any(is_cut) {
-            return None;
-        }
+        self.parameter_as_matched(name, path).filter(|_| !path::parameters(path).iter().any(is_cut))
+    }
+
+    /// The same, without whatever follows a `;`.
+    pub(super) fn parameter_as_matched(&self, name: &str, path: &str) -> Option<Vec<u8>> {
+        let (index, sent) = (self.pattern.as_ref()?.position(name)?, path::segments(path));
         match &self.segments()[index] {
             Segment::Framed(_, frame) => Some(frame.value(sent.get(index)?)?.to_vec()),
             Segment::Tail(_) => Some(sent.get(index..)?.join(&b'/')),

@@ -30,6 +30,7 @@ impl Values<'_> {
         let mut all = self.each(name);
         match name {
             ValueName::Mutation if !all.is_empty() => Some(all.join(&b',')),
+            ValueName::Path(name) if !all.is_empty() => self.route.parameter(name, self.uri.path()),
             _ => all.pop().filter(|last| all.iter().all(|other| other == last)),
         }
     }
@@ -56,7 +57,9 @@ impl Values<'_> {
                 .filter(|(it, _)| *it == name.as_bytes())
                 .map(|(_, value)| value.into())
                 .collect(),
-            ValueName::Path(name) => route.parameter(name, uri.path()).into_iter().collect(),
+            ValueName::Path(name) => {
+                route.parameter_as_matched(name, uri.path()).into_iter().collect()
+            }
             ValueName::Host => vec![host(headers).into()],
             ValueName::Key => key.iter().map(|key| key.as_bytes().into()).collect(),
             ValueName::Mutation => match self.graphql() {

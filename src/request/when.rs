@@ -72,9 +72,12 @@ impl Route {
 
     /// Why it cannot be told whether a request is one that this route is meant for.
     pub fn blind_spot(&self, uri: &Uri, headers: &HeaderMap, body: &ParsedBody) -> Option<Gap> {
-        let Policy { when, protocol, .. } = &self.policy;
+        let Policy { when, protocol, key, .. } = &self.policy;
         let reads = |wanted: fn(&ValueName) -> bool| when.0.iter().any(|(name, _)| wanted(name));
-        let reads_fields = reads(|name| matches!(name, ValueName::Body(_)));
+        let reads_fields = reads(|name| matches!(name, ValueName::Body(_)))
+            || (reads(|name| *name == ValueName::Key)
+                && key.field.is_some()
+                && !Key::is_in(headers, key));
         let is_graphql =
             *protocol == Some(Protocol::Graphql) || reads(|name| *name == ValueName::Mutation);
         let values = Values { route: self, uri, headers, body: Some(body), key: None };

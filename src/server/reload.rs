@@ -13,9 +13,7 @@ use super::{App, listener::Listener};
 use crate::{
     base::{BoxError, tls},
     config::{Config, Settings, Sources, Tls},
-    policy::Mode,
     proxy::Proxy,
-    request::Routes,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -88,7 +86,7 @@ async fn reload(app: &App, sources: Sources, is_asked: bool) -> Result<Option<Tl
     let config = spawn_blocking(move || Config::load(&sources)).await??;
     let (warnings, Config { settings, routes, digest, .. }) = (config.warnings(), config);
     let (metrics, readdressed) =
-        (&app.proxy.metrics, readdressed(&app.proxy.routes.load(), &routes));
+        (&app.proxy.metrics, app.proxy.routes.load().readdressed_by(&routes));
     let realm = |it: &Settings| (it.store.namespace.clone(), it.store.digest_key.clone());
     if !readdressed.is_empty() || realm(&settings) != realm(&app.settings) {
         if !is_asked {
@@ -112,27 +110,6 @@ async fn reload(app: &App, sources: Sources, is_asked: bool) -> Result<Option<Tl
     metrics.configured(&digest);
     info!("reloaded the routes");
     Ok(settings.server.tls)
-}
-
-/// The routes under which the same request may now have another record or fingerprint.
-fn readdressed(old: &Routes, new: &Routes) -> Vec<String> {
-    let mut labels = Vec::new();
-    for route in old.iter().chain(new.iter()) {
-        let [before, after] = [old, new].map(|routes| routes.tried_before(routes.covering(route)));
-        let [posted, posted_now] = [old, new].map(|routes| routes.covering_overridden(route));
-        let [old, new] = [old, new].map(|routes| routes.covering(route));
-        // A request may meet the `when` of several routes, and is addressed by the first.
-        let is_reordered = !route.policy.when.0.is_empty() && before != after;
-        let is_changed =
-            is_reordered || !old.policy.addresses_like(&new.policy) || !old.spells_like(new);
-        let moves_overridden = posted.policy.mode == Mode::Enforce
-            && !posted.policy.addresses_like(&posted_now.policy);
-        let is_moved = moves_overridden || (old.policy.mode == Mode::Enforce && is_changed);
-        if is_moved && !labels.contains(&route.label) {
-            labels.push(route.label.clone());
-        }
-    }
-    labels
 }
 
 fn needing_restart(old: &Settings, mut new: Settings) -> Vec<&'static str> {

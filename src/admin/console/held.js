@@ -84,13 +84,15 @@ function select(ariaLabel, choices, chosen) {
   return h("select", { ariaLabel }, ...options);
 }
 
-/** Takes `text` for part of a note, or else a key, or else an id. @param {api.Query} filter @param {string} text @param {number} limit */
+/** Takes `text` for an id, or else for both a key and part of a note. @param {api.Query} filter @param {string} text @param {number} limit */
 async function find(filter, text, limit) {
-  const noted = await collect({ ...filter, note: text }, limit);
-  if (noted.writes.length > 0 || !text) return noted;
+  if (!text) return collect(filter, limit);
   const write = /^[0-9a-f]{32}$/.test(text) && (await api.write(text));
   if (write && write.state === "unknown") return { writes: [write], hasMore: false };
-  return collect({ ...filter, key: text }, limit);
+  const keyed = await collect({ ...filter, key: text }, limit);
+  const noted = await collect({ ...filter, note: text }, limit);
+  const writes = new Map([...keyed.writes, ...noted.writes].map((write) => [write.id, write]));
+  return { writes: [...writes.values()], hasMore: keyed.hasMore || noted.hasMore };
 }
 
 /** @param {api.Query} query @param {number} limit */

@@ -109,7 +109,9 @@ on_both_stores! {
         await_history(&proxy, &public, &["freed", "held"]);
         assert_eq!(look_up(&proxy, &id).status, 409);
         assert!(!read_targets(scene).contains(&"/runs/private".into()));
-        assert!(check(scene, &config).1.contains("store.encryption_keys"));
+        for config in [config.replace("Cookie", "Authorization"), config] {
+            assert!(check(scene, &config).1.contains("store.encryption_keys"));
+        }
     }
 
     fn a_route_with_one_caller_has_its_own_headers(scene) {

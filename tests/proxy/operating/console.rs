@@ -75,6 +75,20 @@ fn the_metrics_name_the_service_and_start_double_runs_at_zero() {
 
 #[test]
 #[ignore = "needs chromium; tests/run installs it"]
+fn a_note_does_not_hide_the_write_that_has_the_key() {
+    let scene = Scene::embedded();
+    let proxy = scene.patient(ROUTES);
+    for (key, invoice) in [("order-1", "A"), ("b", "order-12"), ("c", "C")] {
+        make_unknown(&scene, proxy.post(key).json(json!({ "invoice": invoice })));
+    }
+    let browser = open(&proxy, "");
+    browser.shows("Select 3 held writes");
+    browser.fill("[type=search]", "order-1");
+    browser.shows("Select 2 held writes");
+}
+
+#[test]
+#[ignore = "needs chromium; tests/run installs it"]
 fn a_write_is_found_and_given_its_answer() {
     let scene = Scene::embedded();
     let proxy = scene.patient(ROUTES);

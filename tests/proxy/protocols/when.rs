@@ -124,3 +124,35 @@ fn a_write_that_may_have_missed_its_route_is_a_gap() {
         assert_gaps(&proxy, "unparsed_body", gaps);
     }
 }
+
+#[test]
+fn a_path_parameter_or_mtom_s_media_type_takes_no_write_past_its_route() {
+    let scene = &Scene::embedded();
+    let proxy = start(
+        scene,
+        "[[route]]\nmatch = 'POST /api/{op}'\nwhen = { 'path.op' = 'order' }\ndedupe_by = 'request'\n\
+         [[route]]\nmatch = 'POST /orders'\nwhen = { 'header.SOAPAction' = 'urn:Ship' }\n\
+         dedupe_by = 'request'",
+    );
+    let mtom =
+        r#"multipart/related; boundary=b; start-info="application/soap+xml; action=\"urn:Ship\"""#;
+    for request in [
+        proxy.request("POST /api/order;v=1").json("{}"),
+        proxy.keyless().body(mtom, "--b\r\n\r\n<a/>\r\n--b--\r\n"),
+    ] {
+        let first = request.send().assert_fresh(201);
+        request.send().assert_replays(&first);
+    }
+    let listed = proxy.admin("GET /records").send().text();
+    assert!(listed.contains("when path.op=order") && !listed.contains("default"), "{listed}");
+}
+
+#[test]
+fn a_key_that_a_wrong_label_hides_from_when_is_a_gap() {
+    let scene = &Scene::embedded();
+    let proxy =
+        start(scene, "[[route]]\nmatch = 'POST /orders'\nwhen = { key = true }\nkey.field = 'o.k'");
+    proxy.keyless().body("text/plain", r#"{"o": {"k": "a"}}"#).send().assert_fresh(201);
+    proxy.keyless().body(FORM, "<o><k>a</k></o>").send().assert_fresh(201);
+    assert_gaps(&proxy, "unparsed_body", 2);
+}
