@@ -36,6 +36,13 @@ pub enum Fit {
     ByText,
 }
 
+/// How many repeats of an XML element must meet a test.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Repeats {
+    Any,
+    All,
+}
+
 /// An answer with its body decoded, whose syntax is found out once at most.
 pub struct Evidence<'a> {
     status: StatusCode,
@@ -50,28 +57,32 @@ impl<'a> Evidence<'a> {
 }
 
 impl Condition {
-    pub fn fit(&self, answer: &Evidence<'_>) -> Fit {
+    pub fn fit(&self, answer: &Evidence<'_>, repeats: Repeats) -> Fit {
         let by = |fit, holds: bool| if holds { fit } else { Fit::No };
         match self {
             Self::Field(path, test) => {
                 let document = answer.document.get_or_init(|| Document::parse(answer.body));
                 let is_xml = matches!(document, Document::Xml(_));
                 let fits = document.follow_each(path).into_iter().map(|it| test.fit(it, is_xml));
-                let needs_all = matches!(test, Test::IsAbsent | Test::IsNull);
-                if needs_all { fits.min() } else { fits.max() }.unwrap_or(Fit::No)
+                if repeats == Repeats::All { fits.min() } else { fits.max() }.unwrap_or(Fit::No)
             }
             Self::Contains(text) => {
                 by(Fit::ByText, memchr::memmem::find(answer.body, text.as_bytes()).is_some())
             }
             Self::Status(statuses) => by(Fit::ByShape, Statuses::contain(statuses, answer.status)),
             Self::All(all) => {
-                let fits = all.iter().map(|it| Some(it.fit(answer)).filter(|&fit| fit != Fit::No));
+                let fits = all
+                    .iter()
+                    .map(|it| Some(it.fit(answer, repeats)).filter(|&fit| fit != Fit::No));
                 fits.collect::<Option<Vec<_>>>()
                     .and_then(|fits| fits.into_iter().max())
                     .unwrap_or(Fit::No)
             }
-            Self::Any(any) => any.iter().map(|it| it.fit(answer)).max().unwrap_or(Fit::No),
-            Self::Not(condition) => by(Fit::ByShape, condition.fit(answer) == Fit::No),
+            Self::Any(any) => any.iter().map(|it| it.fit(answer, repeats)).max().unwrap_or(Fit::No),
+            Self::Not(condition) => {
+                let opposite = if repeats == Repeats::All { Repeats::Any } else { Repeats::All };
+                by(Fit::ByShape, condition.fit(answer, opposite) == Fit::No)
+            }
         }
     }
 }
@@ -102,21 +113,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn xml_meets_a_test_as_json_would_however_often_an_element_repeats() {
-        let timeout = || Test::Equals("timeout".into());
-        for (path, test, inside, holds) in [
-            ("r.order.id", Test::IsAbsent, "<order><id>1</id></order><order/>", false),
-            ("r.order.id", Test::IsAbsent, "<order/><order><x/></order>", true),
-            ("r.error.@code", timeout(), "<error code='a'/><error code='timeout'/>", true),
-            ("r.error.0.@code", timeout(), "<error code='a'/><error code='timeout'/>", false),
-            ("r.code", timeout(), "<code>timeout</code><code>a</code>", true),
-            ("r.failed", Test::IsSet, "<failed> False </failed>", false),
-            ("r.failed", Test::IsSet, "<failed>true</failed>", true),
+    fn xml_is_tested_in_each_repeat_of_an_element() {
+        let busy = || Test::Equals("busy".into());
+        for (path, test, inside, [by_any, by_all]) in [
+            ("r.o.id", Test::IsAbsent, "<o><id>1</id></o><o/>", [true, false]),
+            ("r.o.id", Test::IsAbsent, "<o/><o><x/></o>", [true, true]),
+            ("r.e.@code", busy(), "<e code='a'/><e code='busy'/>", [true, false]),
+            ("r.e.0.@code", busy(), "<e code='a'/><e code='busy'/>", [false, false]),
+            ("r.code", busy(), "<code>busy</code><code>busy</code>", [true, true]),
+            ("r.failed", Test::IsSet, "<failed> False </failed>", [false, false]),
+            ("r.failed", Test::IsSet, "<failed>true</failed>", [true, true]),
         ] {
             let body = format!("<r>{inside}</r>");
             let answer = Evidence::new(StatusCode::OK, body.as_bytes());
-            let fit = Condition::Field(path.parse().unwrap(), test).fit(&answer);
-            assert_eq!(fit != Fit::No, holds, "{path} in {body}");
+            let holds = |it: &Condition| {
+                [Repeats::Any, Repeats::All].map(|repeats| it.fit(&answer, repeats) != Fit::No)
+            };
+            let condition = Condition::Field(path.parse().unwrap(), test);
+            assert_eq!(holds(&condition), [by_any, by_all], "{path} in {body}");
+            assert_eq!(holds(&Condition::Not(condition.into())), [!by_all, !by_any]);
         }
     }
 }

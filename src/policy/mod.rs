@@ -18,7 +18,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
 pub use self::{
-    condition::{Condition, Evidence, Fit, Test},
+    condition::{Condition, Evidence, Fit, Repeats, Test},
     field::{FieldPath, FieldPattern},
     pattern::{Frame, Pattern, Segment},
     protocol::{KNOWN, Protocol},

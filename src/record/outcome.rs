@@ -4,7 +4,7 @@ use http::StatusCode;
 
 use super::Cause;
 use crate::{
-    policy::{Condition, Evidence, Fit, Statuses},
+    policy::{Condition, Evidence, Fit, Repeats, Statuses},
     request::Write,
 };
 
@@ -38,13 +38,16 @@ pub fn outcome_of_answer<A>(
 ) -> Option<AttemptOutcome<A>> {
     let (policy, answer) =
         (&write.policy().response, Evidence::new(status, body.unwrap_or_default()));
-    let fit =
-        |condition: &Option<Condition>| condition.as_ref().map_or(Fit::No, |it| it.fit(&answer));
+    let fit = |condition: &Option<Condition>, repeats| {
+        condition.as_ref().map_or(Fit::No, |it| it.fit(&answer, repeats))
+    };
     let unknown = Some(AttemptOutcome::Unknown(Cause::Status));
-    if fit(&policy.unknown_if) != Fit::No {
+    if fit(&policy.unknown_if, Repeats::Any) != Fit::No {
         return unknown;
     }
-    match (outcome_of_status(write, status), body.map_or(Fit::No, |_| fit(&policy.release_if))) {
+    // One rejected item does not show that the others did not run.
+    let release = body.map_or(Fit::No, |_| fit(&policy.release_if, Repeats::All));
+    match (outcome_of_status(write, status), release) {
         // What could not be read may have been what `unknown_if` looks for.
         (Some(_), _) if body.is_none() && policy.unknown_if.is_some() => unknown,
         (_, Fit::ByText) | (None, Fit::ByShape) => Some(AttemptOutcome::Released),

@@ -47,8 +47,9 @@ impl Routes {
     fn moves_shared(&self, new: &Self, one: &Route, other: &Route) -> bool {
         let Some((a, b)) = one.pattern.as_ref().zip(other.pattern.as_ref()) else { return false };
         let Some(path) = shared_path(a, b) else { return false };
-        [(&a.method, one), (&b.method, other)].into_iter().any(|(method, route)| {
-            self.moves(new, &Probe { method, path: &path, when: &route.policy.when })
+        let whens = [&one.policy.when, &other.policy.when];
+        [&a.method, &b.method].into_iter().any(|method| {
+            whens.into_iter().any(|when| self.moves(new, &Probe { method, path: &path, when }))
         })
     }
 
@@ -154,6 +155,13 @@ mod tests {
             let moved = test_routes(&old).readdressed_by(&test_routes(&new));
             assert_eq!(moved, Vec::from_iter(is_moved.then_some(added)), "{new}");
         }
+    }
+
+    #[test]
+    fn a_new_route_takes_overridden_posts_from_one_with_a_when() {
+        let old = "[[route]]\nmatch = 'POST /a'\nwhen = { 'query.op' = 'pay' }\n";
+        let new = format!("{old}[[route]]\nmatch = 'PUT /a'");
+        assert_eq!(test_routes(old).readdressed_by(&test_routes(&new)), ["PUT /a"]);
     }
 
     #[test]
