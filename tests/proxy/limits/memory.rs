@@ -7,13 +7,11 @@ use crate::support::*;
 
 const MIB: usize = 1 << 20;
 const BUDGET: &str = "server.max_memory = '16MiB'\nlog.calls = false\n";
-/// What an upstream connection adds on average while a large answer arrives on it.
-const READ_BUFFER: usize = 64 << 10;
 
 #[track_caller]
-fn assert_within_budget(proxy: &Proxy, connections: usize, large_answers: usize) {
+fn assert_within_budget(proxy: &Proxy, connections: usize) {
     let peak = peak_memory(proxy);
-    let limit = (16 + 32) * MIB + connections * (24 << 10) + large_answers * READ_BUFFER;
+    let limit = (16 + 32) * MIB + connections * (24 << 10);
     println!("{} MiB at the peak", peak / MIB);
     assert!(peak < limit, "{} MiB, over {}", peak / MIB, limit / MIB);
 }
@@ -32,7 +30,7 @@ on_both_stores! {
         });
         at_once(400, |key| assert!(proxy.post(key).send().body == body));
         scene.assert_runs(400);
-        assert_within_budget(&proxy, 800, 400);
+        assert_within_budget(&proxy, 800);
     }
 }
 
@@ -45,7 +43,7 @@ fn decoded_replays_stay_within_the_budget() {
         .on(move |_| Reply::bytes(201, packed.clone()).header("Content-Encoding", "gzip"));
     proxy.post("k").send().assert_fresh(201);
     at_once(12, |_| assert_eq!(proxy.post("k").send().body.len(), 12 * MIB));
-    assert_within_budget(&proxy, 12, 1);
+    assert_within_budget(&proxy, 12);
 }
 
 #[test]
@@ -63,7 +61,7 @@ fn heavy_idle_connections_forget_what_they_carried() {
         connection
     };
     let idle: Vec<_> = (0..3000).map(carry).collect();
-    assert_within_budget(&proxy, idle.len(), 0);
+    assert_within_budget(&proxy, idle.len());
 }
 
 #[test]
