@@ -66,7 +66,9 @@ pub fn run(
     let has_key = |it: &Operation<'_>| it.key_header().is_some() || it.key_field().is_some();
     let keyed = api.iter().flat_map(Api::writes).filter(has_key);
     let keyed: HashSet<_> = keyed.map(|it| shape(&it.pattern)).collect();
-    drafts.extend(report.endpoints.iter().flat_map(|it| from_report(it, &keyed)));
+    let observed = Vec::from_iter(report.endpoints.iter().flat_map(|it| from_report(it, &keyed)));
+    let exceptions = exceptions(&report, &observed);
+    drafts.extend(observed.into_iter().chain(exceptions));
     for write in api.iter().flat_map(Api::unmatchable) {
         let write = printable(&write);
         writeln!(
@@ -189,7 +191,9 @@ fn from_report(endpoint: &Endpoint, keyed: &HashSet<Shape>) -> Vec<Draft> {
     let Ok(pattern) = endpoint.pattern.parse::<Pattern>() else { return Vec::new() };
     let protocol = endpoint.protocol.as_deref();
     let is_retried = endpoint.verdict == Verdict::Retries;
+    let mut key_headers = Vec::from_iter(endpoint.key_headers());
     let has_keys = endpoint.keyed > 0
+        || !key_headers.is_empty()
         || endpoint.traits.keys().any(|it| it.to_lowercase().contains("idempot"))
         || keyed.contains(&shape(&pattern));
     let preset = protocol
@@ -207,6 +211,10 @@ fn from_report(endpoint: &Endpoint, keyed: &HashSet<Shape>) -> Vec<Draft> {
         return drafts;
     }
     let (mut lines, is_post) = (Vec::new(), pattern.method == Method::POST);
+    if !key_headers.is_empty() {
+        key_headers.extend(USUAL_KEYS.into_iter().filter(|_| endpoint.keyed > 0));
+        lines.push(format!("key.headers = {}", list(&key_headers)));
+    }
     if !matches!(preset, Some("webhook" | "form"))
         && (is_retried || endpoint.verdict == Verdict::Unclear)
         && is_post
@@ -247,6 +255,26 @@ fn from_report(endpoint: &Endpoint, keyed: &HashSet<Shape>) -> Vec<Draft> {
     lines.splice(..0, finding.iter().map(|line| format!("# {line}")).chain(preset_line));
     drafts.push(Draft { pattern, when: when.flatten(), lines });
     drafts
+}
+
+/// Plain routes for the endpoints that a parameter would deduplicate along with another, as
+/// `/orders/{id}` would `/orders/search`.
+fn exceptions(report: &Report, drafts: &[Draft]) -> Vec<Draft> {
+    let is_active = |line: &String| ["dedupe_by", "preset"].iter().any(|it| line.starts_with(it));
+    let active = drafts.iter().filter(|it| it.lines.iter().any(is_active));
+    let active = Vec::from_iter(active.map(|it| shape(&it.pattern)));
+    let is_taken = |pattern: &Pattern| {
+        let (method, own) = shape(pattern);
+        active.iter().any(|(other_method, other)| {
+            (*other_method == method && other.len() == own.len() && *other != own)
+                && other.iter().zip(&own).all(|(other, own)| other == own || other == "{}")
+        })
+    };
+    let patterns = report.endpoints.iter().filter_map(|it| it.pattern.parse().ok());
+    patterns
+        .filter(is_taken)
+        .map(|pattern| Draft { pattern, when: None, lines: Vec::new() })
+        .collect()
 }
 
 /// `None` if no `when` picks this operation and no other.

@@ -6,7 +6,10 @@ use http::Method;
 use serde_json::Value;
 
 use super::Failure;
-use crate::policy::{FieldPattern, Pattern};
+use crate::{
+    policy::{FieldPattern, Pattern},
+    survey::names_a_key,
+};
 
 /// How many references and compositions are followed from one schema.
 const MAX_SCHEMAS: usize = 256;
@@ -173,13 +176,9 @@ impl Api {
 impl<'a> Operation<'a> {
     /// The header or the body's field for an idempotency key, and whether a header is required.
     pub fn key_header(&self) -> Option<(&'a str, bool)> {
-        let is_key = |name: &str| {
-            name.to_lowercase().contains("idempot")
-                || name.eq_ignore_ascii_case("paypal-request-id")
-        };
         let found = self
             .parameters(self.spec, "header")
-            .find(|it| it["name"].as_str().is_some_and(is_key))?;
+            .find(|it| it["name"].as_str().is_some_and(names_a_key))?;
         Some((found["name"].as_str()?, found["required"] == true))
     }
 

@@ -99,6 +99,9 @@ impl Endpoint {
                 " Repeats of a key differ in {names}, so enforcing refuses them. Ignore what changes on each try, or fix the client."
             );
         }
+        if let Some(name) = self.key_headers().next() {
+            advice += &format!(" Its clients send a key in {name}: list that in key.headers.");
+        }
         if self.is("signed") {
             advice += " Its credentials change with each request: set caller.extract.";
         } else if self.with_new_credentials > 0 {

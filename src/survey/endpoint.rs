@@ -50,7 +50,7 @@ pub struct Endpoint {
     pub would_hold: u64,
     pub would_run_twice: u64,
     /// What `init` goes by: `form`, `webhook`, `signed`, `cookies`, and names after
-    /// `field.`, `header.` and `cookie.`.
+    /// `key.`, `field.`, `header.` and `cookie.`.
     pub traits: Counts,
     pub verdict: Verdict,
     pub advice: String,
@@ -73,6 +73,11 @@ impl Endpoint {
     /// Whether nearly all of its writes have this trait.
     pub fn is(&self, name: &str) -> bool {
         self.traits.get(name).is_some_and(|&count| count * 10 >= self.writes * 9)
+    }
+
+    /// The headers that seem to carry keys, and that its route does not read.
+    pub fn key_headers(&self) -> impl Iterator<Item = &str> {
+        self.traits.keys().filter_map(|it| it.strip_prefix("key."))
     }
 
     pub(super) fn add(&mut self, other: &Self) {

@@ -17,7 +17,7 @@ use self::sighting::Sighting;
 pub use self::{
     advice::Verdict,
     endpoint::Endpoint,
-    sighting::{Content, Observed},
+    sighting::{Content, Observed, names_a_key},
 };
 use crate::{
     base::{

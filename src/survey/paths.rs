@@ -17,8 +17,19 @@ pub fn pattern(method: &Method, path: &str) -> String {
     let words = segments
         .iter()
         .take(MAX_SEGMENTS)
-        .map(|it| str::from_utf8(it).ok().filter(|it| !is_id(it)));
+        .map(|it| str::from_utf8(it).map_or((None, ""), read_segment));
     join(method.as_str(), words) + if segments.len() > MAX_SEGMENTS { "/{*rest}" } else { "" }
+}
+
+/// A word, or `None` for an id, and the custom method that may follow either, like `:cancel`.
+type Segment<'w> = (Option<&'w str>, &'w str);
+
+fn read_segment(text: &str) -> Segment<'_> {
+    let is_verb =
+        |it: &str| (1..32).contains(&it.len()) && it.bytes().all(|it| it.is_ascii_alphabetic());
+    let colon = text.rfind(':').filter(|&at| at > 0 && is_verb(&text[at + 1..]));
+    let (word, verb) = text.split_at(colon.unwrap_or(text.len()));
+    ((!is_id(word)).then_some(word), verb)
 }
 
 /// The counts that a write goes to. At the limit, either it or another is added to `missed`.
@@ -87,11 +98,11 @@ fn only_difference(known: &Endpoint, seen: &Endpoint) -> Option<usize> {
 /// With one more word as a parameter. A word beside a parameter names a kind of thing.
 fn fold(endpoint: &Endpoint, index: usize) -> Option<Endpoint> {
     let (method, path) = endpoint.pattern.split_once(" /")?;
-    let mut words: Vec<_> =
-        path.split('/').map(|it| Some(it).filter(|it| !it.starts_with('{'))).collect();
+    let read = |it| str::split_once(it, '}').map_or((Some(it), ""), |(_, verb)| (None, verb));
+    let mut words: Vec<_> = path.split('/').map(read).collect();
     words.get(index)?;
-    words.iter().skip(index - 1).take(3).all(Option::is_some).then_some(())?;
-    words[index] = None;
+    words.iter().skip(index - 1).take(3).all(|(word, _)| word.is_some()).then_some(())?;
+    words[index] = (None, "");
     Some(Endpoint::new(
         join(method, words.into_iter()),
         endpoint.protocol.clone(),
@@ -99,21 +110,21 @@ fn fold(endpoint: &Endpoint, index: usize) -> Option<Endpoint> {
     ))
 }
 
-fn join<'w>(method: &str, words: impl Iterator<Item = Option<&'w str>>) -> String {
+fn join<'w>(method: &str, words: impl Iterator<Item = Segment<'w>>) -> String {
     let mut ids = 0;
-    let segment = |word: Option<&str>| {
+    let segment = |(word, verb): Segment<'_>| {
         ids += usize::from(word.is_none());
         word.map_or_else(
             || if ids == 1 { "{id}".into() } else { format!("{{id{ids}}}") },
             String::from,
-        )
+        ) + verb
     };
     format!("{method} /{}", words.map(segment).collect::<Vec<_>>().join("/"))
 }
 
 fn is_id(word: &str) -> bool {
     let digits = word.bytes().filter(u8::is_ascii_digit).count();
-    let is_plain = word.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it));
+    let is_plain = word.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.$".contains(&it));
     let is_version = word
         .strip_prefix(['v', 'V'])
         .is_some_and(|it| it.starts_with(|it: char| it.is_ascii_digit()))
@@ -148,6 +159,10 @@ mod tests {
             ("/oauth2/v2beta1/s3/index.php", "/oauth2/v2beta1/s3/index.php"),
             ("/u/a%40b.test/0f8fad5b-d9cb-469f-a165-70867728950e/INV-17", "/u/{id}/{id2}/{id3}"),
             ("/customers/cus_NffrFeUf/add_item/A17", "/customers/{id}/add_item/{id2}"),
+            (
+                "/v1/orders:create/7:cancel/$batch/12:30",
+                "/v1/orders:create/{id}:cancel/$batch/{id2}",
+            ),
             ("/", "/"),
         ] {
             assert_eq!(pattern(&Method::POST, path), format!("POST {expected}"));

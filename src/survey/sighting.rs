@@ -136,8 +136,9 @@ impl Sighting {
             Some(key) => _ = identity.field(key.as_bytes()),
             None => {
                 identity.field(caller.id.0).field(digest.0).field(site(&head.headers));
-                // Credentials that the route does not list yet still tell callers apart.
-                for name in endpoint.traits.keys().filter_map(|it| it.strip_prefix("header.")) {
+                // Credentials and keys that the route does not list yet still tell writes apart.
+                let secrets = endpoint.traits.keys().filter_map(|it| it.strip_prefix("header."));
+                for name in secrets.chain(endpoint.key_headers()) {
                     head.headers.get_all(name).iter().for_each(|it| _ = identity.field(it));
                 }
             }
@@ -193,6 +194,14 @@ fn read(
     }
 }
 
+/// Whether a header is named like an idempotency key, which `Idempotency-Expiry` is not.
+pub fn names_a_key(header: &str) -> bool {
+    let name = header.to_ascii_lowercase();
+    let endings = ["key", "token", "id", "idempotency", "idempotence"];
+    let is_named = name.contains("idempot") && endings.iter().any(|it| name.ends_with(it));
+    (is_named && name.len() <= 64) || name == "paypal-request-id"
+}
+
 fn add_traits(
     endpoint: &mut Endpoint,
     Observed { head, route, .. }: &Observed,
@@ -230,6 +239,10 @@ fn add_traits(
     let secrets = request.keys().filter(is_new).filter_map(|name| {
         named("header", name.as_ref(), &["token", "apikey", "accesskey", "subscriptionkey"])
     });
+    let is_key = |name: &&HeaderName| {
+        names_a_key(name.as_str()) && route.policy.key.headers.iter().all(|it| it.0 != *name)
+    };
+    let keys = request.keys().filter(is_key).map(|name| format!("key.{name}"));
     let sessions = cookies(request)
         .filter_map(|(name, _)| named("cookie", name, &["sessionid", "session", "sessid", ".sid"]));
     let (secrets, sessions) = (Vec::from_iter(secrets), Vec::from_iter(sessions));
@@ -240,6 +253,6 @@ fn add_traits(
         && cookies(request).next().is_some();
     let cookies = needs_cookies.then(|| "cookies".into());
     let traits: Vec<_> =
-        kinds.chain(fields).chain(secrets).chain(sessions).chain(cookies).collect();
+        kinds.chain(keys).chain(fields).chain(secrets).chain(sessions).chain(cookies).collect();
     traits.iter().for_each(|name| add_to(&mut endpoint.traits, name, 1));
 }

@@ -36,12 +36,16 @@ fn its_file_stops_the_retries_and_nothing_else() {
         let graphql = |text| to("POST /graphql").json(json!({ "query": text }));
         let retried = vec![
             to("POST /orders/7/pay"),
+            to("POST /orders/7"),
+            to("POST /v1/orders:create"),
             to("POST /soap").body("text/xml", soap("PlaceOrder")),
             to("POST /rpc").json(rpc("order.cancel", id)),
             graphql("mutation { pay(id: 1) { ok } }"),
         ];
         let meant = vec![
             to("POST /poll"),
+            to("POST /orders/search"),
+            to("POST /v1/increment"),
             to("POST /soap").body("text/xml", soap("Ping")),
             to("POST /rpc").json(rpc("ping", id)),
             graphql("mutation { like(id: 1) { ok } }"),
@@ -65,6 +69,21 @@ fn its_file_stops_the_retries_and_nothing_else() {
         second.header("X-Shop-Token", "bob").send().assert_fresh(201);
     }
     meant.iter().for_each(|it| (0..2).for_each(|_| _ = it.send().assert_fresh(201)));
+}
+
+#[test]
+fn keys_in_another_header_tell_writes_apart() {
+    let scene = Scene::embedded();
+    let with_key = |proxy: &Proxy, key| proxy.keyless().header("Idempotence-Key", key);
+    let proxy = observing(&scene);
+    (0..5).for_each(|key| _ = with_key(&proxy, key).send());
+    assert_eq!(report(&scene, &proxy)["endpoints"][0]["repeats"], 0);
+    let file = from_report(&scene, &proxy);
+    drop(proxy);
+
+    let proxy = enforcing(&scene, &file);
+    let [first, _] = [1, 2].map(|key| with_key(&proxy, key).send().assert_fresh(201));
+    with_key(&proxy, 1).send().assert_replays(&first);
 }
 
 #[test]

@@ -81,7 +81,9 @@ paths:
   /orders/: { $ref: '#/paths/~1orders' }
   /orders/{order.id}/pay:
     post:
-      parameters: [{ name: Idempotency-Key, in: header, required: true }]
+      parameters:
+        - { name: Idempotency-Expiry, in: header }
+        - { name: Idempotency-Key, in: header, required: true }
   /shops/{id}/items/{id}: { delete: {} }
   /files/*: { put: {} }
 components:
