@@ -10,6 +10,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+# PostgreSQL must take its child processes with it, and a build with counters must write them out.
+STOP_SIGNALS = {"postgres": signal.SIGQUIT, "idemproxy": signal.SIGTERM}
+
 
 @contextlib.contextmanager
 def service(words: list[str], port: int, cores: str = "1", user: str | None = None) -> Iterator[int]:
@@ -27,8 +30,7 @@ def service(words: list[str], port: int, cores: str = "1", user: str | None = No
                     break
         yield process.pid
     finally:
-        # On SIGQUIT, PostgreSQL takes its child processes with it.
-        process.send_signal(signal.SIGQUIT if words[0].endswith("postgres") else signal.SIGKILL)
+        process.send_signal(STOP_SIGNALS.get(Path(words[0]).name, signal.SIGKILL))
         process.wait()
 
 

@@ -5,6 +5,7 @@
     benches/compare/run.py growth     cost per request as routes, connections and records grow
     benches/compare/run.py variants   stores, XML, a large answer, encryption and two threads
     benches/compare/run.py latency    the time added at 100 requests a second
+    benches/compare/run.py training   the load that deploy/optimize records
 
 Needs Linux, two cores, and Debian's wrk, redis-server, postgresql, haproxy, nginx,
 libnginx-mod-http-lua, lua-nginx-redis, lua-nginx-string and lua-cjson. The proxy under test has core 0; the load, the
@@ -71,6 +72,10 @@ VARIANTS = [
     Case("replay", variant="one thread on both cores", cores="0,1"),
     Case("replay", variant="two threads on both cores", cores="0,1", threads=2),
 ]
+TRAINING = [
+    *(case for case in PEERS if case.proxy == "idemproxy"),
+    *(case for case in VARIANTS if case.variant and case.store != "postgres"),
+]
 # A figure of one case, over the same figure of another.
 PEER_RATIOS = [
     ("pass-through CPU over nginx", "cpu", 2, 1),
@@ -99,6 +104,7 @@ SUITES = {
     "peers": (PEERS, PEER_RATIOS),
     "growth": (GROWTH, GROWTH_RATIOS),
     "variants": (VARIANTS, VARIANT_RATIOS),
+    "training": (TRAINING, []),
 }
 
 
