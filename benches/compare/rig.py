@@ -71,7 +71,7 @@ def prepared(case: Case, binary: Path, slot: int = 0) -> Iterator[Callable[[int]
         if records < case.records:
             sys.exit(f"{case.name}: only {records} records were stored in time")
         for _ in range(case.idle):
-            client = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", port), timeout=10))
             client.sendall(b"GET / HTTP/1.1\r\nHost: idle\r\n\r\n")
             client.recv(4096)
 

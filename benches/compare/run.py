@@ -48,7 +48,7 @@ PEERS = [
 GROWTH = [
     Case("first"),
     Case("first", variant="500 routes", config=ROUTES),
-    Case("first", variant="10,000 idle connections", idle=10_000),
+    Case("first", variant="5,000 idle connections", idle=5000),
     Case("first", variant="1,000 busy connections", connections=1000),
     Case("first", variant="a million records", records=1_000_000),
     Case("first", variant="quota", config=QUOTA),
