@@ -228,18 +228,16 @@ fn a_role_that_may_create_nothing_uses_the_tables_unless_they_are_of_a_later_ver
 #[ignore = "needs PostgreSQL; tests/run installs it"]
 fn a_write_whose_record_was_seen_but_not_fetched_is_not_forwarded() {
     let scene = &Scene::postgres();
+    // An insert gets only a value's head. With this function, reading any more of it fails.
+    let schema = include_str!("../../../src/store/postgres/schema.sql");
+    sql(
+        scene,
+        &schema.replace("THEN RETURN NEXT", "THEN ASSERT length(head) <= 2048; RETURN NEXT"),
+    );
     let proxy = guard(scene, "on_store_error = 'forward'");
     let long: Vec<u8> = (0..8 << 10).map(|_| rand::random()).collect();
     scene.upstream.on(move |_| Reply::bytes(201, long.clone()));
     proxy.post("k").send().assert_fresh(201);
-    // The monitor's connection makes the function too, before its first check.
-    proxy.logs("fsync off");
-    // An insert gets only a value's head. Reading any more of it now fails.
-    sql(
-        scene,
-        "DO $$ BEGIN EXECUTE replace(pg_get_functiondef('idemproxy_run'::regproc), \
-         'IF FOUND THEN RETURN', 'IF FOUND THEN ASSERT length(head) <= 2048; RETURN'); END $$",
-    );
     proxy.post("k").send().assert_error(503, "store_unavailable");
     scene.assert_runs(1);
 }
