@@ -57,7 +57,8 @@ impl Routes {
         let [(before, old_route), (after, new_route)] = [self, new].map(|it| it.taking(probe));
         // A request may meet the `when` of several routes, and is addressed by the first.
         let is_reordered = !probe.when.0.is_empty() && before != after;
-        let [old_post, new_post] = [self, new].map(|it| it.taking_overridden(probe));
+        let (old_post, new_post) =
+            (self.taking_overridden(probe, old_route), new.taking_overridden(probe, new_route));
         is_readdressed(old_route, new_route)
             || (old_route.policy.mode == Mode::Enforce
                 && (is_reordered || !old_route.spells_like(new_route)))
@@ -76,12 +77,12 @@ impl Routes {
         (tried, found.unwrap_or(&self.default))
     }
 
-    /// The route of a POST that asks to be taken for the probe's method.
-    fn taking_overridden(&self, probe: &Probe<'_>) -> &Arc<Route> {
-        match self.taking(probe).1 {
-            own if own.pattern.is_some() && own.policy.mode != Mode::Off => own,
-            _ => self.taking(&Probe { method: &Method::POST, ..*probe }).1,
+    /// The route of a POST that asks to be taken for the probe's method, whose own route is `own`.
+    fn taking_overridden<'r>(&'r self, probe: &Probe<'_>, own: &'r Route) -> &'r Route {
+        if own.pattern.is_some() && own.policy.mode != Mode::Off {
+            return own;
         }
+        self.taking(&Probe { method: &Method::POST, ..*probe }).1
     }
 }
 

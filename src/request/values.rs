@@ -27,10 +27,12 @@ pub struct Values<'a> {
 impl Values<'_> {
     /// `None` if it is absent or empty, or is repeated with different values.
     pub fn get(&self, name: &ValueName) -> Option<Vec<u8>> {
+        if let ValueName::Path(name) = name {
+            return self.route.parameter(name, self.uri.path()).filter(|it| !it.is_empty());
+        }
         let mut all = self.each(name);
         match name {
             ValueName::Mutation if !all.is_empty() => Some(all.join(&b',')),
-            ValueName::Path(name) if !all.is_empty() => self.route.parameter(name, self.uri.path()),
             _ => all.pop().filter(|last| all.iter().all(|other| other == last)),
         }
     }
