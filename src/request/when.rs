@@ -61,12 +61,18 @@ impl Route {
             (ValueName::Body(path), Wanted::Any) => body
                 .is_some_and(|it| it.field(path).is_some() && !it.current.fields.is_doubtful(path)),
             (_, Wanted::Any) => !values.each(name).is_empty(),
-            // Which of several the upstream goes by is not known, so any is enough.
-            (_, Wanted::OneOf(wanted)) => values.each(name).iter().any(|value| {
-                wanted.iter().map(String::as_bytes).any(|it| {
-                    it == value || (*name == ValueName::Host && it.eq_ignore_ascii_case(value))
-                })
-            }),
+            (_, Wanted::OneOf(wanted)) => {
+                let is_wanted = |value: &Vec<u8>| {
+                    wanted.iter().map(String::as_bytes).any(|it| {
+                        it == value || (*name == ValueName::Host && it.eq_ignore_ascii_case(value))
+                    })
+                };
+                // Which of several the upstream goes by is not known. So any is enough to be
+                // guarded, and it takes all to be let off.
+                let sent = values.each(name);
+                sent.iter().any(is_wanted)
+                    && (self.policy.mode != Mode::Off || sent.iter().all(is_wanted))
+            }
         })
     }
 

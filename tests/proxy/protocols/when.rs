@@ -126,6 +126,27 @@ fn a_write_that_may_have_missed_its_route_is_a_gap() {
 }
 
 #[test]
+fn a_route_that_is_off_takes_no_write_that_also_names_another_operation() {
+    let scene = &Scene::embedded();
+    let proxy = start(
+        scene,
+        "[[route]]\nmatch = 'POST /api'\nwhen = { 'query.op' = ['list', 'find'] }\nmode = 'off'\n\
+         [[route]]\nmatch = 'POST /api'\nwhen = { 'graphql.mutation' = 'like' }\nmode = 'off'\n\
+         [[route]]\nmatch = 'POST /api'\ndedupe_by = 'request'",
+    );
+    for (line, query, is_guarded) in [
+        ("POST /api?op=list&op=find", "mutation { pay }", false),
+        ("POST /api?op=list&op=pay", "mutation { pay }", true),
+        ("POST /api", "mutation { a: like b: like }", false),
+        ("POST /api", "mutation { like pay }", true),
+    ] {
+        let request = proxy.request(line).json(json!({ "query": query }));
+        request.send().assert_fresh(201);
+        assert_eq!(request.send().is_replay(), is_guarded, "{line} {query}");
+    }
+}
+
+#[test]
 fn a_path_parameter_or_mtom_s_media_type_takes_no_write_past_its_route() {
     let scene = &Scene::embedded();
     let proxy = start(
