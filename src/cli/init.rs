@@ -261,14 +261,9 @@ fn from_report(endpoint: &Endpoint, keyed: &HashSet<Shape>) -> Vec<Draft> {
 /// `/orders/{id}` would `/orders/search`.
 fn exceptions(report: &Report, drafts: &[Draft]) -> Vec<Draft> {
     let is_active = |line: &String| ["dedupe_by", "preset"].iter().any(|it| line.starts_with(it));
-    let active = drafts.iter().filter(|it| it.lines.iter().any(is_active));
-    let active = Vec::from_iter(active.map(|it| shape(&it.pattern)));
+    let active = Vec::from_iter(drafts.iter().filter(|it| it.lines.iter().any(is_active)));
     let is_taken = |pattern: &Pattern| {
-        let (method, own) = shape(pattern);
-        active.iter().any(|(other_method, other)| {
-            (*other_method == method && other.len() == own.len() && *other != own)
-                && other.iter().zip(&own).all(|(other, own)| other == own || other == "{}")
-        })
+        active.iter().any(|it| it.pattern.covers(pattern) && !pattern.covers(&it.pattern))
     };
     let patterns = report.endpoints.iter().filter_map(|it| it.pattern.parse().ok());
     patterns

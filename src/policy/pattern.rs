@@ -47,9 +47,34 @@ impl Pattern {
     pub fn position(&self, name: &str) -> Option<usize> {
         (self.segments.iter()).position(|segment| segment.name() == Some(name))
     }
+
+    /// Whether it matches every request that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let mut others = other.segments.iter();
+        let each = self.segments.iter().all(|own| match own {
+            Segment::Tail(_) => others.by_ref().all(|_| true),
+            _ => others.next().is_some_and(|other| own.covers(other)),
+        });
+        self.method == other.method && each && others.next().is_none()
+    }
 }
 
 impl Segment {
+    fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Literal(own), Self::Literal(other)) => {
+                fold_if(true, own) == fold_if(true, other)
+            }
+            (Self::Framed(_, frame), Self::Literal(other)) => frame.value(other).is_some(),
+            (Self::Framed(_, own), Self::Framed(_, other)) => {
+                let (own, other) = (own.folded(), other.folded());
+                other.0.starts_with(&own.0) && other.1.ends_with(&own.1)
+            }
+            (Self::Parameter(_), other) => !matches!(other, Self::Tail(_)),
+            _ => false,
+        }
+    }
+
     fn name(&self) -> Option<&str> {
         match self {
             Self::Literal(_) => None,
@@ -130,5 +155,31 @@ impl FromStr for Pattern {
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_covers_those_that_match_no_more_than_it_does() {
+        let narrowing = [
+            "POST /{*rest}",
+            "POST /a/{*rest}",
+            "POST /A/{id}",
+            "POST /a/{id}L",
+            "POST /a/{id}:cancel",
+            "POST /a/all:Cancel",
+        ];
+        let patterns = narrowing.map(|it| it.parse::<Pattern>().unwrap());
+        for (index, pattern) in patterns.iter().enumerate() {
+            for (other_index, other) in patterns.iter().enumerate() {
+                assert_eq!(pattern.covers(other), index <= other_index, "{pattern}, {other}");
+            }
+        }
+        for other in ["PUT /a/b", "POST /a", "POST /a/b/c"] {
+            assert!(!patterns[2].covers(&other.parse().unwrap()), "{other}");
+        }
     }
 }

@@ -37,6 +37,7 @@ fn its_file_stops_the_retries_and_nothing_else() {
         let retried = vec![
             to("POST /orders/7/pay"),
             to("POST /orders/7"),
+            to("POST /v1/7:cancel"),
             to("POST /v1/orders:create"),
             to("POST /soap").body("text/xml", soap("PlaceOrder")),
             to("POST /rpc").json(rpc("order.cancel", id)),
@@ -46,6 +47,7 @@ fn its_file_stops_the_retries_and_nothing_else() {
             to("POST /poll"),
             to("POST /orders/search"),
             to("POST /v1/increment"),
+            to("POST /v1/all:cancel"),
             to("POST /soap").body("text/xml", soap("Ping")),
             to("POST /rpc").json(rpc("ping", id)),
             graphql("mutation { like(id: 1) { ok } }"),
