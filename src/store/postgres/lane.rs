@@ -161,7 +161,7 @@ async fn commit(
         biased;
         result = running => result.map_err(Failure::from),
         () = server.falls_silent() => Err(Failure::timeout()),
-        () = sleep(server.timeout.saturating_add(GRACE)) => Err(Failure::timeout()),
+        () = out_of_patience(server, connection) => Err(Failure::timeout()),
     };
     match &result {
         Ok(results) => {
@@ -171,10 +171,23 @@ async fn commit(
             }
         }
         Err(failure) => {
+            // The checks may have found the new primary, and not know that this is the former one.
+            if failure.is_read_only() {
+                server.replace_connections();
+            }
             if failure.stops_writes() && operations.iter().all(|it| it.kind == Kind::Insert) {
                 server.claimed(Err(failure));
             }
         }
     }
     result
+}
+
+/// A batch gets no [`GRACE`] on a connection that is to be replaced: its server may never commit again.
+async fn out_of_patience(server: &Server, connection: &Connection) {
+    sleep(server.timeout).await;
+    let end = Instant::now() + GRACE;
+    while server.is_usable(connection) && Instant::now() < end {
+        sleep(RECONNECT_PAUSE).await;
+    }
 }

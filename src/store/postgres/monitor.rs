@@ -85,13 +85,12 @@ impl Monitor {
             None => server.connect().await?,
         };
         let refusal = in_time(server, self.inspect(server, &connection.client)).await?;
-        // After a failover, the same name may lead to the new primary.
-        if refusal != Some(READ_ONLY) {
-            if server.refusal() == Some(READ_ONLY) {
-                server.replace_connections();
-            }
-            self.connection = Some(connection);
+        // After a failover the same name leads to the new primary, while the former one may still
+        // be up. So each check connects anew until writes are taken, and then the workers follow.
+        if !server.is_up() || server.refusal().is_some_and(|last| Some(last) != refusal) {
+            server.replace_connections();
         }
+        self.connection = refusal.is_none().then_some(connection);
         Ok(refusal)
     }
 

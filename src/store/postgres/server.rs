@@ -193,7 +193,11 @@ impl Failure {
 
     /// Read-only, not permitted, out of space, or an I/O error.
     pub fn stops_writes(&self) -> bool {
-        self.is_any(&["25006", "42501", "53", "58"])
+        self.is_read_only() || self.is_any(&["42501", "53", "58"])
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.is_any(&["25006"])
     }
 
     /// PgBouncer has one code for all its errors, and a missing password is found by the client.

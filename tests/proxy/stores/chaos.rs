@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::sentinel::Group;
+use super::{sentinel::Group, standby::Pair};
 use crate::support::*;
 
 /// Shorter than many of the freezes, so that owners come back to leases that have lapsed.
@@ -33,7 +33,7 @@ enum Fault {
     /// An orderly stop and start.
     RestartStore,
     KillPooler,
-    /// `SENTINEL FAILOVER`.
+    /// `SENTINEL FAILOVER`, or the promotion of PostgreSQL's standby.
     Failover,
 }
 
@@ -43,8 +43,18 @@ enum Store<'a> {
     Embedded,
     Redis(&'a Redis),
     Sentinel(&'a Group),
-    Postgres(&'a Postgres),
+    Postgres(&'a Pair),
     Pooled(&'a Postgres, &'a PgBouncer),
+}
+
+impl<'a> Store<'a> {
+    fn postgres(self) -> &'a Postgres {
+        match self {
+            Self::Postgres(pair) => pair.primary(),
+            Self::Pooled(server, _) => server,
+            _ => panic!("this store is not PostgreSQL"),
+        }
+    }
 }
 
 const ON_ANY_SERVER: [Fault; 8] = {
@@ -73,9 +83,8 @@ fn heavy_nothing_runs_twice_or_is_lost_with_three_proxies_on_sentinel() {
 #[ignore = "needs PostgreSQL; tests/run installs it"]
 fn heavy_nothing_runs_twice_or_is_lost_with_three_proxies_on_postgres() {
     let _alone = heavy();
-    let server = Postgres::start(free_port(), "");
-    let mix = [&ON_ANY_SERVER[..], &[Fault::RestartStore]].concat();
-    run("three proxies on PostgreSQL", Store::Postgres(&server), &mix);
+    let mix = [&ON_ANY_SERVER[..], &[Fault::RestartStore, Fault::Failover]].concat();
+    run("three proxies on PostgreSQL", Store::Postgres(&Pair::start()), &mix);
 }
 
 #[test]
@@ -197,7 +206,7 @@ fn path_to(store: Store) -> (String, Vec<Relay>) {
     let (scheme, port) = match store {
         Store::Embedded => return Default::default(),
         Store::Redis(redis) => ("redis://", redis.port),
-        Store::Postgres(server) => ("postgres://postgres@", server.port),
+        Store::Postgres(pair) => ("postgres://postgres@", pair.primary().port),
         Store::Pooled(_, pooler) => ("postgres://postgres@", pooler.port),
         Store::Sentinel(Group { nodes, sentinel }) => {
             let mut relays: Vec<_> = nodes.iter().map(|node| Relay::start(node.port)).collect();
@@ -238,7 +247,8 @@ fn inflict(fault: Fault, store: Store, proxies: &[Proxy], relays: &[Vec<Relay>],
         }
         (Fault::FreezeProxy, _) => return freeze(&|name| proxy.signal(name)),
         (Fault::FreezeStore, Store::Redis(redis)) => return freeze(&|name| redis.signal(name)),
-        (Fault::FreezeStore, Store::Postgres(server) | Store::Pooled(server, _)) => {
+        (Fault::FreezeStore, Store::Postgres(_) | Store::Pooled(..)) => {
+            let server = store.postgres();
             return freeze(&|name| server.signal_all(name));
         }
         (Fault::FreezeStore, Store::Sentinel(group)) => {
@@ -246,6 +256,10 @@ fn inflict(fault: Fault, store: Store, proxies: &[Proxy], relays: &[Vec<Relay>],
         }
         (Fault::Partition, _) => cut(&relays[victim], length),
         (Fault::Failover, Store::Sentinel(group)) => group.fail_over(),
+        (Fault::Failover, Store::Postgres(pair)) => pair.fail_over(|heir| {
+            relays.iter().flatten().for_each(|relay| relay.redirect(heir.port));
+            thread::sleep(length);
+        }),
         (Fault::KillStore, Store::Sentinel(group)) => {
             let primary = group.primary();
             primary.kill();
@@ -257,13 +271,13 @@ fn inflict(fault: Fault, store: Store, proxies: &[Proxy], relays: &[Vec<Relay>],
             redis.kill();
             redis.restart();
         }
-        (Fault::KillStore, Store::Postgres(server) | Store::Pooled(server, _)) => {
-            server.kill();
-            server.restart();
+        (Fault::KillStore, Store::Postgres(_) | Store::Pooled(..)) => {
+            store.postgres().kill();
+            store.postgres().restart();
         }
-        (Fault::RestartStore, Store::Postgres(server) | Store::Pooled(server, _)) => {
-            server.stop();
-            server.restart();
+        (Fault::RestartStore, Store::Postgres(_) | Store::Pooled(..)) => {
+            store.postgres().stop();
+            store.postgres().restart();
         }
         (Fault::KillPooler, Store::Pooled(_, pooler)) => {
             pooler.kill();

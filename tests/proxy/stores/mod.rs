@@ -14,4 +14,5 @@ mod races;
 mod replicas;
 mod secured;
 mod sentinel;
+mod standby;
 pub mod upgrade;

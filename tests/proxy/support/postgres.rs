@@ -83,6 +83,19 @@ impl Postgres {
         }
     }
 
+    /// Kills it, and starts it again as a standby with a new copy of the primary's data.
+    pub fn follow(&self, primary: &Self) {
+        self.kill();
+        let data = self.folder().join("data");
+        let settings = fs::read_to_string(data.join("postgresql.conf")).unwrap();
+        fs::remove_dir_all(data).unwrap();
+        let mut copy = unprivileged(program("pg_basebackup"));
+        copy.args("-D data --write-recovery-conf --checkpoint fast --no-sync -d".split(' '));
+        output(copy.arg(primary.url("postgres")).current_dir(self.folder()));
+        self.file("postgresql.conf", &settings);
+        self.restart();
+    }
+
     /// A fast shutdown, which is what a service manager asks for.
     pub fn stop(&self) {
         let mut command = unprivileged(program("pg_ctl"));

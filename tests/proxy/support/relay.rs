@@ -4,8 +4,8 @@ use std::{
     io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
     sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU16, Ordering::SeqCst},
     },
     thread,
 };
@@ -19,8 +19,10 @@ pub struct Relay {
 
 #[derive(Default)]
 struct State {
+    to: AtomicU16,
     is_cut: AtomicBool,
     is_over: AtomicBool,
+    last_words: Mutex<Option<&'static str>>,
     ports: Vec<(u16, u16)>,
 }
 
@@ -32,13 +34,15 @@ impl Relay {
     /// Replaces the first port of each pair with the second in all that passes, so that a sentinel
     /// names relays. All of the tests' ports have five digits.
     pub fn renaming(to: u16, ports: Vec<(u16, u16)>) -> Self {
-        let relay =
-            Self { port: free_port(), state: Arc::new(State { ports, ..State::default() }) };
+        let state = Arc::new(State { to: to.into(), ports, ..State::default() });
+        let relay = Self { port: free_port(), state };
         let listener = TcpListener::bind(("127.0.0.1", relay.port)).unwrap();
         let state = relay.state.clone();
         thread::spawn(move || {
             for near in listener.incoming().flatten().take_while(|_| !state.is_over.load(SeqCst)) {
-                let Ok(far) = TcpStream::connect(("127.0.0.1", to)) else { continue };
+                let Ok(far) = TcpStream::connect(("127.0.0.1", state.to.load(SeqCst))) else {
+                    continue;
+                };
                 let (near, far) = (Arc::new(near), Arc::new(far));
                 for (from, to) in [(near.clone(), far.clone()), (far, near)] {
                     let state = state.clone();
@@ -47,6 +51,16 @@ impl Relay {
             }
         });
         relay
+    }
+
+    /// Like a name that moves: only new connections go to the new port.
+    pub fn redirect(&self, to: u16) {
+        self.state.to.store(to, SeqCst);
+    }
+
+    /// The next command with `text` in it reaches the server, but its connection is closed first.
+    pub fn lose_reply_to(&self, text: &'static str) {
+        *self.state.last_words.lock().unwrap() = Some(text);
     }
 
     /// Nothing passes during `work`. A connection that lost bytes in that time is then closed.
@@ -75,6 +89,11 @@ fn carry(mut from: &TcpStream, mut to: &TcpStream, state: &State) {
             if let Some(at) = memchr::memmem::find(&buffer[..length], old.to_string().as_bytes()) {
                 buffer[at..at + 5].copy_from_slice(new.to_string().as_bytes());
             }
+        }
+        let is_here =
+            |text: &mut &str| memchr::memmem::find(&buffer[..length], text.as_bytes()).is_some();
+        if state.last_words.lock().unwrap().take_if(is_here).is_some() {
+            _ = from.shutdown(Shutdown::Both);
         }
         if state.is_cut.load(SeqCst) || to.write_all(&buffer[..length]).is_err() {
             break;
