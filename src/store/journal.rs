@@ -16,7 +16,7 @@ use super::{Due, Put, RecordId, Revision};
 use crate::base::{memory, revision::revision_of};
 
 /// Longer than any automatic failover takes.
-const MAX_AGE: Duration = Duration::from_secs(120);
+pub const MAX_AGE: Duration = Duration::from_secs(120);
 /// A tombstone outlasts every entry that it must stop.
 pub const TOMBSTONE_TTL: Duration = Duration::from_secs(180);
 /// What an entry takes besides its value.

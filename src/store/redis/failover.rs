@@ -24,7 +24,7 @@ use crate::{
     base::{revision::revision_of, sync::lock},
     store::{
         Address, Space, StoreError,
-        journal::{Entry, Journal, Repair, Slot, Step},
+        journal::{Entry, Journal, MAX_AGE, Repair, Slot, Step},
         millis,
     },
     telemetry::warn_throttled,
@@ -36,6 +36,10 @@ const PAUSE: Duration = Duration::from_millis(2250);
 /// What a request allows for the pause, on top of `store.timeout`.
 const MAX_PAUSE: Duration = Duration::from_secs(3);
 const ROUND_INTERVAL: Duration = Duration::from_millis(50);
+/// Well within the pause, which starts when the first proxy finds that a refusal has ended.
+const REFUSAL_INTERVAL: Duration = Duration::from_millis(250);
+/// Refusals that end by themselves or by an operator's hand, unlike one for a missing permission.
+const PASSING: [&str; 6] = ["LOADING", "NOREPLICAS", "CLUSTERDOWN", "READONLY", "OOM", "MISCONF"];
 const REPAIRS_AT_ONCE: usize = 512;
 const MARKER_TTL: Duration = Duration::from_secs(7 * 86_400);
 /// One server has no planned failover, and loses at most its last second or two.
@@ -53,6 +57,12 @@ pub struct Marker {
     /// How long ago a proxy first found this run of the server to be the primary.
     age: Duration,
     pub refusal: Option<String>,
+}
+
+impl Marker {
+    fn passing_refusal(&self) -> Option<String> {
+        self.refusal.clone().filter(|refusal| PASSING.iter().any(|code| refusal.contains(code)))
+    }
 }
 
 impl Journals {
@@ -95,7 +105,7 @@ impl Topology {
             *deadline += started.elapsed();
         }
         match node.gate.status() {
-            Status::Closed(Some(cause)) => Err(cause),
+            Status::Closed(Some(cause)) | Status::Refusing(cause) => Err(cause),
             Status::Checking | Status::Paused => {
                 Err(format!("Redis at {}: no reply within store.timeout", node.address()))
             }
@@ -108,15 +118,28 @@ impl Topology {
         let Some(turn) = node.gate.begin_check() else { return };
         let (this, node) = (self.clone(), node.clone());
         tokio::spawn(async move {
-            let status = match this.restore(&node, turn).await {
-                Ok(()) => Status::Open,
-                Err(error) => Status::Closed(Some(error.to_string())),
-            };
-            node.gate.advance(turn, status);
+            let started = Instant::now();
+            loop {
+                // After that long, no journal has anything left to put back.
+                let status = this.restore(&node, turn, started.elapsed() < MAX_AGE).await;
+                let status = status.unwrap_or_else(|it| Status::Closed(Some(it.to_string())));
+                let is_refusing = matches!(status, Status::Refusing(_));
+                if !(node.gate.advance(turn, status) && is_refusing) {
+                    return;
+                }
+                sleep(REFUSAL_INTERVAL).await;
+            }
         });
     }
 
-    async fn restore(&self, node: &Arc<Node>, turn: Turn) -> Result<(), StoreError> {
+    /// A node that refuses the repair refuses claims too. If it were let in meanwhile, it would
+    /// later take the claims and never be repaired.
+    async fn restore(
+        &self,
+        node: &Arc<Node>,
+        turn: Turn,
+        may_wait: bool,
+    ) -> Result<Status, StoreError> {
         let info = node.info().await?;
         if self.tag_of(node).is_none() {
             // It was named by a redirect, and knows best which slots it has.
@@ -131,9 +154,17 @@ impl Topology {
         repairs.retain(is_mine);
         let has_restarted = node.gate.server().is_some_and(|before| before != info.server());
         let is_new = has_restarted || info.was_promoted() || !repairs.is_empty();
-        let age = match self.mark(node, &node.main, &info, is_new).await? {
+        let marker = self.mark(node, &node.main, &info, is_new).await?;
+        // Another proxy may have writes to put back, though this one has none.
+        let may_lack_writes = |it: &&Marker| !repairs.is_empty() || (is_new && it.age < PAUSE);
+        if let Some(marker) = marker.as_ref().filter(may_lack_writes).filter(|_| may_wait)
+            && let Some(cause) = marker.passing_refusal()
+        {
+            return Ok(Status::Refusing(format!("Redis at {}: {cause}", node.address())));
+        }
+        let age = match marker {
             Some(Marker { age, refusal: None }) => age,
-            // It may take writes again in a moment, as a new primary does once its replicas follow.
+            // With no marker to go by, each proxy pauses from when it found the node.
             _ if is_new => Duration::ZERO,
             _ => PAUSE,
         };
@@ -154,7 +185,7 @@ impl Topology {
             );
         }
         node.gate.set_server(info.server());
-        Ok(())
+        Ok(Status::Open)
     }
 
     /// One round. Leaves in `repairs` those to try again, and returns how many it has written.

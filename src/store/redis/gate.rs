@@ -20,6 +20,8 @@ pub enum Status {
     Checking,
     /// The node answers, and is being repaired.
     Paused,
+    /// It answers, but for this reason cannot be repaired yet.
+    Refusing(String),
     Open,
     /// It is no primary any more.
     Retired,
@@ -33,6 +35,12 @@ struct State {
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Turn(u64);
+
+impl Status {
+    pub fn is_under_repair(&self) -> bool {
+        matches!(self, Self::Paused | Self::Refusing(_))
+    }
+}
 
 impl Gate {
     pub fn new() -> Arc<Self> {

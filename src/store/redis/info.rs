@@ -20,6 +20,10 @@ impl Info {
         ["run_id", "master_replid2"].map(|field| self.get(field).unwrap_or_default()).concat()
     }
 
+    pub fn is_replica(&self) -> bool {
+        self.get("role").is_some_and(|role| role == "slave")
+    }
+
     pub fn was_promoted(&self) -> bool {
         self.get("second_repl_offset").is_some_and(|offset| offset != "-1")
     }

@@ -6,7 +6,10 @@
 
 use std::{
     fmt::Display,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -39,6 +42,7 @@ pub const FULL_BATCH: usize = 1 << 20;
 pub struct Link {
     pub address: String,
     queue: mpsc::Sender<Waiting>,
+    is_stale: Arc<AtomicBool>,
 }
 
 struct Waiting {
@@ -71,6 +75,7 @@ struct Driver {
     timeout: Duration,
     replicas: u16,
     connection: Option<MultiplexedConnection>,
+    is_stale: Arc<AtomicBool>,
     /// When connecting last ended, with the cause if it failed.
     last_connect: (Instant, Option<String>),
 }
@@ -80,10 +85,16 @@ impl Link {
     pub fn new(server: Server, timeout: Duration, replicas: u16) -> Self {
         let (queue, waiting) = mpsc::channel(MAX_QUEUE);
         let address = server.endpoint.address.to_string();
-        let last_connect = (Instant::now(), None);
-        let driver = Driver { server, timeout, replicas, connection: None, last_connect };
+        let link = Self { address, queue, is_stale: Arc::default() };
+        let (is_stale, last_connect) = (link.is_stale.clone(), (Instant::now(), None));
+        let driver = Driver { server, timeout, replicas, connection: None, is_stale, last_connect };
         tokio::spawn(driver.run(waiting));
-        Self { address, queue }
+        link
+    }
+
+    /// The next batch gets a new connection.
+    pub fn reconnect(&self) {
+        self.is_stale.store(true, Relaxed);
     }
 
     /// Queues the command at once. An error reply is a value like any other.
@@ -188,7 +199,8 @@ impl Driver {
 
     /// Takes the connection. It is put back only after it has worked.
     async fn connect(&mut self) -> Result<MultiplexedConnection, String> {
-        match (self.connection.take(), &self.last_connect) {
+        let is_stale = self.is_stale.swap(false, Relaxed);
+        match (self.connection.take().filter(|_| !is_stale), &self.last_connect) {
             (Some(connection), _) => Ok(connection),
             (None, (at, Some(cause))) if at.elapsed() < RECONNECT_PAUSE => Err(cause.clone()),
             (None, _) => {
@@ -262,7 +274,7 @@ mod tests {
     #[tokio::test]
     async fn a_batch_ends_when_it_is_full_of_commands_or_of_bytes() {
         let (queue, mut waiting) = mpsc::channel(MAX_QUEUE);
-        let link = Link { address: String::new(), queue };
+        let link = Link { address: String::new(), queue, is_stale: Arc::default() };
         for size in [FULL_BATCH / 4; 8].into_iter().chain([1; MAX_BATCH + 1]) {
             drop(link.send(
                 redis::cmd("SET").arg(vec![0_u8; size]).take(),

@@ -27,7 +27,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::target::{Access, Layout, Target};
 use self::{
-    gate::Status,
     link::{FULL_BATCH, Terms},
     node::Node,
     reply::parse,
@@ -139,7 +138,7 @@ impl Engine for Redis {
     ) -> Result<Option<Bytes>, StoreError> {
         let key = self.topology.keys.of(at);
         if let Some(node) =
-            self.topology.known_primary(&key).filter(|it| it.gate.status() == Status::Paused)
+            self.topology.known_primary(&key).filter(|it| it.gate.status().is_under_repair())
             && let Some(found) = Box::pin(self.read_while_paused(&node, &key, limit)).await
         {
             return Ok(Some(found));
@@ -240,14 +239,21 @@ impl Engine for Redis {
         self.script(Lane::Main, &REFUND, at, arguments).await
     }
 
-    /// The cursor is a shard's number and that shard's own cursor.
+    /// The cursor is a shard's number, that shard's own cursor, and the server that gave it out.
     async fn scan(&self, cursor: Option<String>) -> Result<Page, StoreError> {
-        let cursor = cursor.as_deref().unwrap_or("0-0").split_once('-');
-        let (shard, position): (usize, u64) = cursor
-            .and_then(|(shard, position)| shard.parse().ok().zip(position.parse().ok()))
-            .ok_or(StoreError::BadCursor)?;
+        let mut parts = cursor.as_deref().unwrap_or("0-0").splitn(3, '-');
+        let mut number = || parts.next()?.parse::<u64>().ok();
+        let (shard, position) = number().zip(number()).ok_or(StoreError::BadCursor)?;
+        let (shard, issuer) = (shard as usize, parts.next());
         let primaries = self.topology.primaries().await?;
         let node = primaries.get(shard).ok_or(StoreError::BadCursor)?;
+
+        let mut deadline = Instant::now() + self.topology.timeout;
+        self.topology.await_admission(node, &mut deadline).await.map_err(StoreError::NotApplied)?;
+        let turn = node.gate.turn();
+        let server = crc32fast::hash(node.gate.server().unwrap_or_default().as_bytes()).to_string();
+        // Each run of a server has its own order of keys, so after a failover the shard starts again.
+        let position = if issuer.is_none_or(|it| it == server) { position } else { 0 };
 
         let prefix = format!("{}:{}:", self.topology.keys.namespace, Space::Records as u8 as char);
         let pattern = format!("{prefix}{}", "?".repeat(32));
@@ -273,8 +279,9 @@ impl Engine for Redis {
             entries.extend(id.zip(found.map(entry)));
         }
         let next = match position {
+            _ if turn.is_none() || node.gate.turn() != turn => Some(format!("{shard}-0")),
             0 => (shard + 1 < primaries.len()).then(|| format!("{}-0", shard + 1)),
-            _ => Some(format!("{shard}-{position}")),
+            _ => Some(format!("{shard}-{position}-{server}")),
         };
         Ok(Page { entries, next })
     }

@@ -52,6 +52,11 @@ impl Node {
         })
     }
 
+    /// For when its name may lead to another server by now.
+    pub fn reconnect(&self) {
+        [&self.main, &self.replicated, &self.bulk].into_iter().for_each(Link::reconnect);
+    }
+
     pub fn failed(&self) {
         *lock(&self.last_failure) = Some(Instant::now());
     }

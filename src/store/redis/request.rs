@@ -46,7 +46,10 @@ impl Topology {
                 None => Box::pin(self.primary(key, deadline)).await?,
             };
             let failed = |cause| {
-                node.failed();
+                // Leases are renewed all the same while replicas are missing.
+                if !matches!(lane, Lane::Replicated) {
+                    node.failed();
+                }
                 cause
             };
             let Some(turn) = node.gate.turn() else {

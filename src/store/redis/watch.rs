@@ -25,7 +25,7 @@ impl Topology {
         loop {
             let checked = self.check_all(&mut risks).await;
             match &checked {
-                Ok(()) if was_up != Some(true) => info!("the store is reachable"),
+                Ok(_) if was_up != Some(true) => info!("the store is reachable"),
                 Err(error) if was_up != Some(false) => {
                     warn!(%error, "the store is unreachable; writes cannot be guarded")
                 }
@@ -36,12 +36,13 @@ impl Topology {
             if checked.is_err() {
                 self.ask_another_source();
             }
-            // A server that comes back must be found well within the pause that follows.
-            sleep(if checked.is_ok() { CHECK_INTERVAL } else { CHECK_INTERVAL / 5 }).await;
+            // A server that comes back or takes over must be found well within the pause that follows.
+            let is_settled = checked.is_ok_and(|all| !all.iter().any(Info::is_replica));
+            sleep(if is_settled { CHECK_INTERVAL } else { CHECK_INTERVAL / 5 }).await;
         }
     }
 
-    async fn check_all(self: &Arc<Self>, risks: &mut Risks) -> Result<(), StoreError> {
+    async fn check_all(self: &Arc<Self>, risks: &mut Risks) -> Result<Vec<Info>, StoreError> {
         let (mut failure, mut refusal, mut infos) = (None, None, Vec::new());
         for node in self.primaries().await? {
             match self.check(&node).await {
@@ -60,7 +61,7 @@ impl Topology {
         self.health.wrote(refusal.map_or(Ok(()), Err));
         risks.update(&infos);
         self.health.metrics.store_may_evict.set(risks.eviction.into());
-        Ok(())
+        Ok(infos)
     }
 
     /// Also returns why the node would refuse a claim.
@@ -73,10 +74,16 @@ impl Topology {
         node.gate.expect(&info.server());
         self.admit(node);
         node.gate.wait_while(Status::Checking).await;
+        let is_new = node.gate.status().is_under_repair();
         let mut refusal =
-            self.mark(node, &node.main, &info, false).await?.and_then(|it| it.refusal);
-        if info.get("role").is_some_and(|role| role == "slave") {
+            self.mark(node, &node.main, &info, is_new).await?.and_then(|it| it.refusal);
+        // A primary that is cut off from its cluster goes on naming itself.
+        if refusal.as_ref().is_some_and(|it| it.contains("CLUSTERDOWN")) {
             self.ask_another_source();
+        }
+        if info.is_replica() {
+            self.ask_another_source();
+            node.reconnect();
             refusal = Some("it is a replica; store.url must lead to the primary".into());
         } else if self.wait_replicas > 0 && refusal.is_none() {
             refusal = self

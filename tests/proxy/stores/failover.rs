@@ -1,6 +1,6 @@
 //! The repair of what a new primary lacks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::sentinel::{through, watch};
 use crate::support::*;
@@ -56,4 +56,87 @@ fn a_restart_that_loses_the_last_writes_is_repaired_and_revives_nothing() {
     for key in ["saved", "unsaved"] {
         first.post(key).past(OUTAGE).assert_fresh(201);
     }
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_repair_waits_for_a_server_that_refuses_writes() {
+    at_once(2, |case| {
+        let setting = ["maxmemory", "min-replicas-to-write"][case];
+        let redis = Redis::start(&["--appendonly", "no", &format!("--{setting}"), "1"]);
+        redis.set(setting, "0");
+        let scene = Scene::on(redis.url());
+        let [first, second] = [(); 2].map(|()| scene.patient(""));
+        let saved = assert_guards(&second, "saved");
+        redis.run::<()>(&["SAVE"]);
+        let lost = assert_guards(&first, "lost");
+        redis.kill();
+        redis.restart();
+
+        // Redis 6.2 lets scripts write regardless of its replicas.
+        if case == 0 || !redis.info("redis_version").starts_with("6.") {
+            [&first, &second].into_iter().for_each(|proxy| _ = assert_unavailable(proxy, "new"));
+        }
+        first.post("saved").past(OUTAGE).assert_replays(&saved);
+        redis.set(setting, "0");
+        first.logs("put back the recent writes");
+        second.post("lost").past(OUTAGE).assert_replays(&lost);
+        scene.assert_runs(2);
+    });
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_repair_waits_for_a_server_that_is_slow_to_load() {
+    // The file takes 6 s to load, and the server answers LOADING meanwhile.
+    let slow = "--appendonly no --key-load-delay 3000 --loading-process-events-interval-bytes 1024";
+    let redis = Redis::start(&Vec::from_iter(slow.split(' ')));
+    let scene = Scene::on(redis.url());
+    let proxy = scene.patient("");
+    assert_guards(&proxy, "saved");
+    redis.run::<()>(&["EVAL", "for key = 1, 2000 do redis.call('SET', key, 'ballast') end", "0"]);
+    redis.run::<()>(&["SAVE"]);
+    let lost = assert_guards(&proxy, "lost");
+    redis.kill();
+    redis.restart();
+    proxy.post("lost").past(OUTAGE).assert_replays(&lost);
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn an_idle_proxy_follows_a_name_away_from_a_demoted_primary() {
+    let [former, heir] = [(); 2].map(|()| Redis::start(&[]));
+    // With no index the proxy has no chores, and so writes nothing that could be refused.
+    former.run::<()>(&["ACL", "SETUSER", "default", "-@sortedset"]);
+    let name = Relay::start(former.port);
+    let scene = Scene::on(format!("redis://127.0.0.1:{}", name.port));
+    let idle = scene.patient("");
+    let lost = assert_guards(&idle, "lost");
+    name.redirect(heir.port);
+    former.run::<()>(&["REPLICAOF", "127.0.0.1", &free_port().to_string()]);
+
+    until("the repair", || !heir.run::<Vec<String>>(&["KEYS", "idemproxy:r:*"]).is_empty());
+    scene.patient("").post("lost").past(OUTAGE).assert_replays(&lost);
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_listing_that_spans_a_restart_misses_nothing() {
+    const WRITES: usize = 600;
+    let scene = Scene::redis();
+    let (proxy, redis) = (scene.patient(""), scene.redis.as_ref().unwrap());
+    at_once(8, |first| (first..WRITES).step_by(8).for_each(|key| _ = proxy.post(key).send()));
+    let (mut ids, mut cursor) = (HashSet::new(), Some(String::new()));
+    while let Some(from) = cursor {
+        let request = proxy.admin(&format!("GET /records?state=done&cursor={from}"));
+        let page = request.past(OUTAGE).json();
+        ids.extend(page["records"].as_array().unwrap().iter().map(|it| it["id"].to_string()));
+        cursor = page["next"].as_str().map(String::from);
+        if from.is_empty() {
+            assert!(ids.len() < WRITES);
+            redis.kill();
+            redis.restart();
+        }
+    }
+    assert_eq!(ids.len(), WRITES);
 }
