@@ -115,6 +115,12 @@ FAULTS = [
         "matches!(lookup, LookupResult::Absent | LookupResult::NotFound)",
     ),
     Fault(
+        "A decision that failed is read back as made",
+        "ledger/mod.rs",
+        "found.map(|it| revision_of(&it.value)) == goal",
+        "found.is_some()",
+    ),
+    Fault(
         "A claim is not in the index until it is renewed",
         "guard/admit.rs",
         "ledger.insert::<Record>(address(write.id), put)",

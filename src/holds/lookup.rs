@@ -97,7 +97,7 @@ impl<S: Store, U: Upstream> Holds<S, U> {
                 let put =
                     record.apply(Event::Freed(permission))?.map(|next| ledger.prepare(next).1);
                 ledger
-                    .swap(address(id), found.revision, put)
+                    .settle(id, found.revision, put)
                     .await?
                     .then_some(())
                     .ok_or(Conflict::Changing)?;

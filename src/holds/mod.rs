@@ -15,7 +15,7 @@ pub use self::{checkpoint::Checkpoints, sweep::Sweeper};
 use crate::{
     base::{body::coding::searchable, digest::RecordId, method},
     ledger::{
-        Item, Ledger, MAX_ROUNDS, Versioned, address, contended,
+        Item, Ledger, MAX_ROUNDS, Versioned, contended,
         history::{self, Action, Author},
         quota,
         quota::Quota,
@@ -136,7 +136,7 @@ impl<S: Store, U: Upstream> Holds<S, U> {
         let (ledger, mut first_claim) = (&*self.ledger, None);
         for round in 0..MAX_ROUNDS {
             let Some(Versioned { value: item, revision }) = ledger.load_item(id).await? else {
-                // After the first round, it may be this very call that removed it.
+                // After the first round, somebody else has done what was asked.
                 return (round > 0).then_some(()).ok_or(AdminError::NotFound);
             };
             let record = if let Item::Record(record) = &item { Some(&**record) } else { None };
@@ -162,7 +162,7 @@ impl<S: Store, U: Upstream> Holds<S, U> {
                 }
                 Item::Reference(_) | Item::Unreadable => {}
             }
-            if ledger.swap(address(id), revision, None).await? {
+            if ledger.settle(id, revision, None).await? {
                 history::settled(ledger, id, record, Action::Released, author).await;
                 if let Some(record) = record {
                     ledger.tidy_up(record.meta(), record.reference(), true).await;
@@ -202,7 +202,7 @@ impl<S: Store, U: Upstream> Holds<S, U> {
                 .await?;
             }
             let put = next.map(|next| ledger.prepare(next).1);
-            if ledger.swap(address(id), found.revision, put).await? {
+            if ledger.settle(id, found.revision, put).await? {
                 ledger.tidy_up(meta, link, false).await;
                 self.metrics.recovered("operator");
                 history::settled(ledger, id, Some(&record), Action::Resolved, author).await;

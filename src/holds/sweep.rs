@@ -180,9 +180,9 @@ impl<S: Store, U: Upstream> Sweeper<S, U> {
             lock(&self.known).remove(&id);
             return;
         };
-        // Its owner may yet come back, so what was known of it stands. Where the store has refused
-        // to mark it, it counts all the same.
-        if matches!(marked, Err(AdminError::Conflict(_))) {
+        // Its owner may yet come back, so what was known of it stands. Where the store refuses
+        // to mark it, or refuses claims and so never ends its outage, it counts all the same.
+        if matches!(marked, Err(AdminError::Conflict(_))) && !ledger.is_read_only() {
             return;
         }
         let before = lock(&self.known)

@@ -75,10 +75,11 @@ impl Author {
 }
 
 impl Trail {
-    /// The attempt that is held, as far as the history knows.
-    fn held(&self) -> Option<&str> {
-        let (call, _) = self.events.iter().rfind(|(_, action)| *action == Action::Held)?;
-        self.events.iter().all(|it| it.0 != *call || it.1 == Action::Held).then_some(call)
+    /// The attempts that are held, as far as the history knows. All but the last have ended.
+    fn held(&self) -> impl Iterator<Item = &str> {
+        let is_open =
+            |call: &&str| self.events.iter().all(|it| it.0 != *call || it.1 == Action::Held);
+        self.events.iter().map(|(call, _)| call.as_str()).filter(is_open)
     }
 }
 
@@ -127,22 +128,26 @@ pub async fn check_expiry(
 ) -> Result<Option<Entry>, StoreError> {
     let id = place.id;
     let (trail, _) = load_trail(ledger, id).await?;
-    let Some(call) = trail.held() else {
+    let Some(call) = trail.held().next() else {
         return ledger.unlist(Space::Trails, place).await.map(|()| None);
     };
     let record = ledger.load::<Record>(id).await?.map(|found| found.value);
+    let was_resent = record.as_ref().is_some_and(|it| it.call() != it.meta().claim);
     match record.filter(|record| record.call().to_string() == call) {
         Some(record) if record.answer().is_some() => {
             settled(ledger, id, Some(&record), Action::Recovered, Author::proxy("")).await;
             Ok(None)
         }
-        Some(record) => extend_trail(ledger, id, None, record.ttl_remaining()).await.map(|()| None),
+        Some(record) => extend_trail(ledger, id, None, record.ttl_remaining()).await.map(|_| None),
         None => {
-            let mut expired = entry(ledger, id, None, Action::Expired, Author::proxy(""));
+            // The retry that resent it may not have got to say so.
+            let action = if was_resent { Action::Resent } else { Action::Expired };
+            let mut end = entry(ledger, id, None, action, Author::proxy(""));
             if let Some(held) = load(ledger, event_id(id, call, Action::Held)).await? {
-                expired = Entry { at: expired.at, action: Action::Expired, ..held };
+                end = Entry { at: end.at, action, ..held };
             }
-            Ok(add(ledger, id, call, expired.clone(), None).await?.then_some(expired))
+            let is_new = add(ledger, id, call, end.clone(), None).await?;
+            Ok((is_new && !was_resent).then_some(end))
         }
     }
 }
@@ -253,26 +258,28 @@ async fn add(
     let ttl = KEPT_FOR + hold.unwrap_or_default();
     let (_, put) =
         ledger.prepare(Document::new(&entry, &ledger.sealer, event, Some(ttl), Some(due)));
-    let is_new = ledger.insert::<Document>(Address(Space::Events, event), put).await?.is_none();
-    extend_trail(ledger, id, Some((call.into(), entry.action)), hold).await?;
-    Ok(is_new)
+    ledger.insert::<Document>(Address(Space::Events, event), put).await?;
+    extend_trail(ledger, id, Some((call.into(), entry.action)), hold).await
 }
 
+/// Returns whether the trail lacked the event.
 async fn extend_trail(
     ledger: &Ledger<impl Store>,
     id: RecordId,
     event: Option<(String, Action)>,
     hold: Option<Duration>,
-) -> Result<(), StoreError> {
+) -> Result<bool, StoreError> {
     let at = Address(Space::Trails, id);
     for _ in 0..MAX_ROUNDS {
         let (mut trail, revision) = load_trail(ledger, id).await?;
         if event.as_ref().is_some_and(|event| trail.events.contains(event)) {
-            return Ok(());
+            return Ok(false);
         }
         trail.events.extend(event.clone());
         trail.events.drain(..trail.events.len().saturating_sub(MAX_TRAIL));
-        let left = trail.held().map(|_| hold.unwrap_or_default());
+        // A retry may have been held in its turn before any sweep saw the earlier hold end.
+        let hold = hold.filter(|_| trail.held().count() == 1);
+        let left = trail.held().next().map(|_| hold.unwrap_or_default());
         let (ttl, due) =
             (KEPT_FOR + left.unwrap_or_default(), left.map(|it| Due::In(it.as_millis() as i64)));
         let (_, put) = ledger.prepare(Document::new(&trail, &ledger.sealer, id, Some(ttl), due));
@@ -281,7 +288,7 @@ async fn extend_trail(
             None => ledger.insert::<Document>(at, put).await?.is_none(),
         };
         if is_written {
-            return Ok(());
+            return Ok(true);
         }
     }
     Err(contended())

@@ -85,6 +85,10 @@ impl<S: Store> Ledger<S> {
         self.store.last_failure(address(id)).map(|at| at.elapsed())
     }
 
+    pub fn is_read_only(&self) -> bool {
+        self.store.is_read_only()
+    }
+
     pub async fn load<T: Stored>(&self, id: RecordId) -> Result<Option<Versioned<T>>, StoreError> {
         self.load_from(address(id)).await
     }
@@ -137,6 +141,25 @@ impl<S: Store> Ledger<S> {
         put: Option<Put>,
     ) -> impl StoreFuture<bool> {
         self.store.swap(at, revision, put)
+    }
+
+    /// Like `swap`, for a change that the history must not miss. One whose reply was lost seems to
+    /// have failed, so the value is read back.
+    pub async fn settle(
+        &self,
+        id: RecordId,
+        revision: Revision,
+        put: Option<Put>,
+    ) -> Result<bool, StoreError> {
+        let goal = put.as_ref().map(|put| revision_of(&put.value));
+        let swapped = self.swap(address(id), revision, put).await;
+        if matches!(swapped, Ok(false) | Err(StoreError::MaybeApplied(_)))
+            && let Ok(found) = self.store.read(address(id)).await
+            && found.map(|it| revision_of(&it.value)) == goal
+        {
+            return Ok(true);
+        }
+        swapped
     }
 
     /// `None` if what is stored no longer has `revision`.

@@ -11,7 +11,7 @@ use super::{
     world::{Replica, World},
 };
 use crate::{
-    ledger::history::Author,
+    ledger::{address, history::Author},
     record::{Answer, Only},
     store::Space,
 };
@@ -25,6 +25,8 @@ pub async fn operate(world: Arc<World>, jobs: Vec<Job>) {
         let (replica, id) = (world.replica(), job.record_id(&world));
         let body = Some(world.below(1000).to_string().into());
         let answer = Answer { status: RESOLVED, headers: HeaderMap::new(), body };
+        let edits = || world.state().data.edited.get(&address(id)).copied().unwrap_or(0);
+        let before = edits();
         if world.below(2) == 0 {
             replica
                 .process
@@ -34,6 +36,7 @@ pub async fn operate(world: Arc<World>, jobs: Vec<Job>) {
             replica.process.run(replica.holds.resolve(id, &answer, Author::default())).await
         {
             world.note("resolved", job);
+            world.require(edits() > before, "a decision was confirmed and not stored", job);
         }
     }
 }

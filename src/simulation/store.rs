@@ -35,6 +35,8 @@ pub struct Data {
     ended: BTreeMap<Address, usize>,
     /// Whether an operator has removed a record whose lease was live.
     pub freed_while_running: bool,
+    /// How often an operator's write has reached each address.
+    pub edited: BTreeMap<Address, usize>,
     /// How many operations have been reported as failed.
     pub failures: usize,
 }
@@ -170,7 +172,10 @@ impl Store for Process {
             let matches =
                 data.get(at, now).is_some_and(|entry| revision_of(&entry.value) == revision);
             match &put {
-                Some(put) if matches => data.put(at, put, now),
+                Some(put) if matches => {
+                    *data.edited.entry(at).or_default() += usize::from(is_operator);
+                    data.put(at, put, now);
+                }
                 None if matches => {
                     let is_done = data.record(at.1, now).is_some_and(|it| it.answer().is_some());
                     if is_operator || is_done {

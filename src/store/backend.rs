@@ -180,6 +180,10 @@ impl Store for Backend {
         !matches!(&*self.kind, Kind::Redis(store) if store.is_index_denied())
     }
 
+    fn is_read_only(&self) -> bool {
+        self.health.is_read_only()
+    }
+
     fn last_failure(&self, at: Address) -> Option<Instant> {
         match &*self.kind {
             Kind::Redis(store) => store.last_failure(at),

@@ -59,6 +59,10 @@ impl Health {
         }
     }
 
+    pub fn is_read_only(&self) -> bool {
+        self.metrics.store_up.get() == 1 && *lock(&self.is_writable) == Some(false)
+    }
+
     pub fn found_emptied(&self) {
         self.metrics.store_resets.inc();
         warn!("the store has been emptied; retries of earlier writes can run again");

@@ -78,6 +78,11 @@ pub trait Store: Send + Sync + 'static {
         true
     }
 
+    /// Whether it answers, but refuses claims.
+    fn is_read_only(&self) -> bool {
+        false
+    }
+
     /// When this process last found the part of the store that holds `at` failing.
     fn last_failure(&self, _at: Address) -> Option<Instant> {
         None

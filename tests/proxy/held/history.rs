@@ -38,6 +38,16 @@ on_both_stores! {
         noted(&proxies[1], "invoice-17").send().assert_fresh(201);
     }
 
+    fn an_expiry_is_counted_though_a_retry_is_held_at_once(scene) {
+        let proxy = guard(scene, "hold_ttl = '2s'");
+        scene.upstream.on(|_| Reply::hang_up());
+        until("a second run", || {
+            proxy.post("k").send();
+            scene.upstream.writes().len() == 2
+        });
+        await_metric(&proxy, "holds_expired_total", 2);
+    }
+
     fn erasing_drops_bodies_and_notes_and_keeps_the_keys(scene) {
         let proxy = guard(scene, "");
         let of = |caller, key| noted(&proxy, key).bearer(caller);
@@ -81,4 +91,25 @@ fn the_history_needs_the_token_and_is_closed_to_other_sites() {
     let status = |token| proxy.admin("GET /history").bearer(token).send().status;
     assert_eq!([status("wrong"), status("a-long-enough-admin-token")], [401, 200]);
     proxy.logs("refused a wrong token");
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_decision_is_kept_though_the_store_s_reply_is_lost() {
+    let redis = Redis::start(&[]);
+    let relay = Relay::start(redis.port);
+    let scene = &Scene::on(format!("redis://127.0.0.1:{}", relay.port));
+    let proxy = scene.patient("");
+    let [paid, unpaid] = ["paid", "unpaid"].map(|key| make_unknown(scene, proxy.post(key)));
+    for id in [&paid, &unpaid] {
+        await_history(&proxy, id, &["held"]);
+    }
+    relay.lose_reply_to("\r\ndelete\r\n");
+    assert_eq!(proxy.admin(&format!("DELETE /records/{unpaid}?by=ada")).send().status, 204);
+    assert_eq!(await_history(&proxy, &unpaid, &["released", "held"])[0]["by"], "ada");
+
+    relay.lose_reply_to("\r\nput\r\n");
+    let resolve = proxy.admin(&format!("PUT /records/{paid}/response?by=bo"));
+    assert_eq!(resolve.json(json!({ "status": 201 })).send().status, 204);
+    assert_eq!(await_history(&proxy, &paid, &["resolved", "held"])[0]["by"], "bo");
 }

@@ -73,6 +73,29 @@ on_both_stores! {
 }
 
 #[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_crash_is_noticed_while_new_writes_are_refused() {
+    for (settings, is_full) in [("store.wait_replicas = 1", false), ("", true)] {
+        let scene = &Scene::redis();
+        let redis = scene.redis.as_ref().unwrap();
+        let (doomed, living) = (scene.patient("store.lease = '1s'"), scene.proxy(settings));
+        scene.upstream.hold();
+        let _sending = scene.in_flight(noted(&doomed, "invoice-1"));
+        if is_full {
+            redis.set("maxmemory", "1");
+        }
+        doomed.kill();
+        // Only a store that takes some writes can have the record marked.
+        until("the count", || {
+            living.post("new").send();
+            living.metric("idemproxy_records_held") == 1.0
+                && (is_full || living.metric("idemproxy_records_unknown_total") == 1.0)
+        });
+        living.logs("invoice-1");
+    }
+}
+
+#[test]
 fn a_credential_cannot_be_noted() {
     let scene = Scene::embedded();
     for name in ["header.authorization", "header.X-API-Key", "header.Cookie"] {
