@@ -16,7 +16,7 @@ use crate::{
     record::LookupResult,
     request::{
         Caller, Format, Key, Matched, ParsedBody, Question, Realm, Routes, Trial, Write,
-        lacks_fields, read_body,
+        is_signed_anew, lacks_fields, read_body,
     },
     telemetry::Gap,
     upstream,
@@ -204,7 +204,8 @@ fn explain(
     let gaps = [
         route.blind_spot(uri, headers, body),
         lacks_fields(policy, body, has_key).then_some(Gap::UnparsedBody),
-        caller.is_unstable.then_some(Gap::SignedCaller),
+        (caller.is_unstable || is_signed_anew(policy, uri, body, has_key))
+            .then_some(Gap::SignedCaller),
     ];
     gaps.into_iter().flatten().for_each(|gap| lines.say("Gap", gap.advice()));
     if let Some(result) = unguarded {

@@ -54,6 +54,10 @@ impl<'a> Evidence<'a> {
     pub fn new(status: StatusCode, body: &'a [u8]) -> Self {
         Self { status, body, document: Default::default() }
     }
+
+    fn document(&self) -> &Document<'a> {
+        self.document.get_or_init(|| Document::parse(self.body))
+    }
 }
 
 impl Condition {
@@ -61,7 +65,7 @@ impl Condition {
         let by = |fit, holds: bool| if holds { fit } else { Fit::No };
         match self {
             Self::Field(path, test) => {
-                let document = answer.document.get_or_init(|| Document::parse(answer.body));
+                let document = answer.document();
                 let is_xml = matches!(document, Document::Xml(_));
                 let fits = document.follow_each(path).into_iter().map(|it| test.fit(it, is_xml));
                 if repeats == Repeats::All { fits.min() } else { fits.max() }.unwrap_or(Fit::No)
@@ -79,10 +83,26 @@ impl Condition {
                     .unwrap_or(Fit::No)
             }
             Self::Any(any) => any.iter().map(|it| it.fit(answer, repeats)).max().unwrap_or(Fit::No),
+            // A field that cannot be read may well be there.
+            Self::Not(condition) if repeats == Repeats::All && condition.is_blind(answer) => {
+                Fit::No
+            }
             Self::Not(condition) => {
                 let opposite = if repeats == Repeats::All { Repeats::Any } else { Repeats::All };
                 by(Fit::ByShape, condition.fit(answer, opposite) == Fit::No)
             }
+        }
+    }
+
+    /// Whether it tests a field, and the answer does not parse.
+    fn is_blind(&self, answer: &Evidence<'_>) -> bool {
+        match self {
+            Self::Field(path, _) => {
+                matches!(answer.document().follow(Some(path)), Followed::Unreadable)
+            }
+            Self::Contains(_) | Self::Status(_) => false,
+            Self::All(each) | Self::Any(each) => each.iter().any(|it| it.is_blind(answer)),
+            Self::Not(condition) => condition.is_blind(answer),
         }
     }
 }
@@ -111,6 +131,18 @@ impl Test {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_answer_that_does_not_parse_is_not_known_to_lack_a_field() {
+        let lacks_id = Condition::Not(Condition::Field("id".parse().unwrap(), Test::IsSet).into());
+        for (body, is_certain) in
+            [("{}", true), ("<r/>", true), ("", false), (r#"<b>Deprecated</b>{"id":7}"#, false)]
+        {
+            let answer = Evidence::new(StatusCode::OK, body.as_bytes());
+            let holds = [Repeats::Any, Repeats::All].map(|it| lacks_id.fit(&answer, it) != Fit::No);
+            assert_eq!(holds, [true, is_certain], "{body}");
+        }
+    }
 
     #[test]
     fn xml_is_tested_in_each_repeat_of_an_element() {

@@ -25,7 +25,8 @@ pub struct Known {
     pub password: FieldPath,
     pub password_type: FieldPath,
     pub signature: FieldPath,
-    pub encrypted_key: FieldPath,
+    /// What many clients make anew for each try.
+    pub one_time_tokens: [FieldPath; 5],
 }
 
 const SECURITY: &str = "Envelope.Header.Security";
@@ -43,26 +44,25 @@ pub static KNOWN: LazyLock<Known> = LazyLock::new(|| {
         password: secured("UsernameToken.Password"),
         password_type: secured("UsernameToken.Password.@Type"),
         signature: secured("Signature.SignatureValue"),
-        encrypted_key: secured("EncryptedKey"),
+        one_time_tokens: [
+            "Assertion",
+            "EncryptedAssertion",
+            "EncryptedKey",
+            "EncryptedData",
+            "DerivedKeyToken",
+        ]
+        .map(secured),
     }
 });
 
 impl Protocol {
     pub fn fields_read(self) -> Vec<&'static FieldPath> {
-        let Known {
-            method,
-            action,
-            security,
-            tokens: [a, b, c],
-            password,
-            password_type,
-            signature,
-            encrypted_key,
-            ..
-        } = &*KNOWN;
+        let Known { method, action, security, password, password_type, signature, .. } = &*KNOWN;
         match self {
             Self::Soap => {
-                vec![action, security, a, b, c, password, password_type, signature, encrypted_key]
+                let [user, binary, _assertion] = &KNOWN.tokens;
+                let fields = [action, security, user, binary, password, password_type, signature];
+                fields.into_iter().chain(&KNOWN.one_time_tokens).collect()
             }
             Self::Jsonrpc => vec![method],
             Self::Graphql => vec![&KNOWN.query_hash, &KNOWN.operation_name],

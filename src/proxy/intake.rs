@@ -24,8 +24,8 @@ use crate::{
     caller::CallerError,
     policy::{ErrorFormat, KeyPolicy, Policy, Protocol},
     request::{
-        Caller, Format, InvalidKey, Key, ParsedBody, ReadError, Route, Trial, Write, lacks_fields,
-        read_body,
+        Caller, Format, InvalidKey, Key, ParsedBody, ReadError, Route, Trial, Write,
+        is_signed_anew, lacks_fields, read_body,
     },
     telemetry::{Gap, warn_throttled},
     upstream::PrivateConnection,
@@ -169,9 +169,7 @@ impl Intake {
             }
         }
         let caller = self.identify(call).await?;
-        if caller.is_unstable
-            || (policy.protocol == Some(Protocol::Soap) && body.has_one_time_token())
-        {
+        if caller.is_unstable || is_signed_anew(policy, &self.head.uri, &body, key.is_some()) {
             report(Gap::SignedCaller, &call.id);
         }
         Ok(self.write(call, &body, caller, key.as_ref()))

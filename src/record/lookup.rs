@@ -8,7 +8,7 @@ use http::{Response, StatusCode};
 use super::{Finding, Record, Sealer};
 use crate::{
     base::digest::RecordId,
-    policy::{Placeholder, RecoveryPolicy, Selected, scalar_text, select},
+    policy::{Document, Placeholder, RecoveryPolicy, Selected, scalar_text, select},
     request::{LookupInput, Question},
 };
 
@@ -45,6 +45,11 @@ impl LookupResult {
                 return Err(format!("its reply is not JSON or XML with `select` = \"{path}\""));
             }
         };
+        // An empty list has a root element too, and so has a maintenance page.
+        let is_unchecked = path.is_none() && question.expected.is_empty();
+        if is_unchecked && matches!(Document::parse(reply.body()), Document::Xml(_)) {
+            return Err("its reply is XML, which needs `select` or `verify`".into());
+        }
         let found = found.get().as_bytes();
         for (field, expected) in &question.expected {
             let value = select(found, Some(field)).found();

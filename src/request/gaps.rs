@@ -2,13 +2,19 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use super::ParsedBody;
+use http::Uri;
+
+use super::{ParsedBody, form};
 use crate::policy::{
-    BodyComparison, DedupeBy, FieldPath, Placeholder, Policy, RecoveryLookup, ValueName,
+    BodyComparison, DedupeBy, FieldPath, KNOWN, Placeholder, Policy, Protocol, RecoveryLookup,
+    ValueName,
 };
 
 /// After this many keyless writes, a `dedupe_by` field that none has had is probably misspelt.
 const WRITES_TO_JUDGE: u64 = 100;
+
+/// Where OAuth 1 and SigV4 put a signature in the query.
+const SIGNATURES: [&[u8]; 2] = [b"oauth_signature", b"X-Amz-Signature"];
 
 /// Which of a route's `dedupe_by` fields have never had a value.
 pub struct UnseenFields {
@@ -48,6 +54,17 @@ pub fn lacks_fields(policy: &Policy, body: &ParsedBody, has_header_key: bool) ->
         || policy.fields_counted().any(|path| reading.fields.is_elsewhere(path));
     (!reading.has_fields || body.is_mislabelled || is_hidden)
         && reads_fields(policy, has_header_key)
+}
+
+/// Whether credentials outside the headers are likely to give a retry another address.
+pub fn is_signed_anew(policy: &Policy, uri: &Uri, body: &ParsedBody, has_key: bool) -> bool {
+    let is_signature = |name: &[u8]| {
+        SIGNATURES.contains(&name) && !form::is_ignored(name, &policy.compare.ignore_query)
+    };
+    let mut query = form::pairs(uri.query().unwrap_or_default().as_bytes());
+    (!has_key && query.any(|(name, _)| is_signature(&name)))
+        || (policy.protocol == Some(Protocol::Soap)
+            && KNOWN.one_time_tokens.iter().any(|path| body.field(path).is_some()))
 }
 
 pub(super) fn reads_fields(policy: &Policy, has_header_key: bool) -> bool {

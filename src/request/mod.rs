@@ -36,7 +36,7 @@ pub use self::{
     caller::{Caller, lookup_headers, with_trace},
     difference::{differences, share_a_keyless_record},
     fingerprint::{Audience, Comparison, Fingerprint, Scheme, Scope, Site},
-    gaps::lacks_fields,
+    gaps::{is_signed_anew, lacks_fields},
     head::query_digest,
     key::{InvalidKey, Key},
     media_type::{Format, as_utf8},

@@ -11,7 +11,7 @@ use crate::{
         headers::split_parameters,
         xml::{self, Item},
     },
-    policy::{KNOWN, Policy, Protocol, ValueName, Wanted},
+    policy::{FieldPath, KNOWN, Policy, Protocol, ValueName, Wanted},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,6 +43,12 @@ impl Operation {
             ControlFlow::Continue(())
         })?;
         found
+    }
+
+    /// Whether `path` leads to the element of this SOAP operation, which may be empty.
+    pub(super) fn is_at(&self, path: &FieldPath) -> bool {
+        let name = path.as_str().strip_prefix("Envelope.Body.");
+        matches!(self, Self::Named(names) if names.last().map(String::as_str) == name)
     }
 }
 
@@ -146,13 +152,5 @@ impl Caller {
             self.signature = Some(ShortDigest(both.short()));
         }
         self
-    }
-}
-
-impl ParsedBody {
-    /// Whether its WS-Security header has a token that many clients make anew for each try.
-    pub fn has_one_time_token(&self) -> bool {
-        let [.., assertion] = &KNOWN.tokens;
-        [assertion, &KNOWN.encrypted_key].into_iter().any(|path| self.field(path).is_some())
     }
 }

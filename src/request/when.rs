@@ -58,8 +58,10 @@ impl Route {
         let values = Values { route: self, uri, headers, body, key: key.as_ref() };
         self.policy.when.0.iter().all(|(name, wanted)| match (name, wanted) {
             _ if body.is_none() && self.policy.is_in_body(name) => true,
-            (ValueName::Body(path), Wanted::Any) => body
-                .is_some_and(|it| it.field(path).is_some() && !it.current.fields.is_doubtful(path)),
+            (ValueName::Body(path), Wanted::Any) => body.is_some_and(|it| {
+                (it.field(path).is_some() && !it.current.fields.is_doubtful(path))
+                    || (self.policy.protocol == Some(Protocol::Soap) && it.operation.is_at(path))
+            }),
             (_, Wanted::Any) => !values.each(name).is_empty(),
             (_, Wanted::OneOf(wanted)) => {
                 let is_wanted = |value: &Vec<u8>| {
@@ -71,7 +73,7 @@ impl Route {
                 // guarded, and it takes all to be let off.
                 let sent = values.each(name);
                 sent.iter().any(is_wanted)
-                    && (self.policy.mode != Mode::Off || sent.iter().all(is_wanted))
+                    && (self.policy.mode == Mode::Enforce || sent.iter().all(is_wanted))
             }
         })
     }

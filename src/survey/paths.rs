@@ -21,14 +21,15 @@ pub fn pattern(method: &Method, path: &str) -> String {
     join(method.as_str(), words) + if segments.len() > MAX_SEGMENTS { "/{*rest}" } else { "" }
 }
 
-/// A word, or `None` for an id, and the custom method that may follow either, like `:cancel`.
+/// A word, or `None` for an id, and what may follow either: a custom method like `:cancel`, or a format.
 type Segment<'w> = (Option<&'w str>, &'w str);
 
 fn read_segment(text: &str) -> Segment<'_> {
     let is_verb =
         |it: &str| (1..32).contains(&it.len()) && it.bytes().all(|it| it.is_ascii_alphabetic());
     let colon = text.rfind(':').filter(|&at| at > 0 && is_verb(&text[at + 1..]));
-    let (word, verb) = text.split_at(colon.unwrap_or(text.len()));
+    let dot = text.rfind('.').filter(|&at| at > 0 && [".json", ".xml"].contains(&&text[at..]));
+    let (word, verb) = text.split_at(colon.or(dot).unwrap_or(text.len()));
     ((!is_id(word)).then_some(word), verb)
 }
 
@@ -163,6 +164,7 @@ mod tests {
                 "/v1/orders:create/7:cancel/$batch/12:30",
                 "/v1/orders:create/{id}:cancel/$batch/{id2}",
             ),
+            ("/orders.json/7.json/.xml", "/orders.json/{id}.json/.xml"),
             ("/", "/"),
         ] {
             assert_eq!(pattern(&Method::POST, path), format!("POST {expected}"));

@@ -43,7 +43,7 @@ impl Gap {
             Self::MissingField => ("missing_field",
                 "a field in dedupe_by has never had a value; check its spelling"),
             Self::SignedCaller => ("signed_caller",
-                "these credentials change with each request, so a retry counts as another caller's write; set caller.extract"),
+                "these credentials change with each request, so a retry counts as another caller's write; set caller.extract, or compare.ignore_query for those in the query"),
             Self::OtherHost => ("other_host",
                 "a record was met under another host name; set compare.host to \"separate\" or \"ignore\""),
             Self::Released5xx => ("released_5xx",

@@ -40,6 +40,7 @@ fn its_file_stops_the_retries_and_nothing_else() {
             to("POST /v1/7:cancel"),
             to("POST /v1/orders:create"),
             to("POST /soap").body("text/xml", soap("PlaceOrder")),
+            to("POST /soap").body("text/xml", soap("CloseDay").replace("<sku>mug</sku>", "")),
             to("POST /rpc").json(rpc("order.cancel", id)),
             graphql("mutation { pay(id: 1) { ok } }"),
         ];

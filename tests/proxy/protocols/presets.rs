@@ -154,9 +154,24 @@ fn a_security_token_names_the_caller_and_only_a_password_proves_it() {
     assert!(second.is_replay() && second.is_omitted(), "{second:?}");
 
     assert_gaps(&proxy, "signed_caller", 0);
-    let asserted = envelope("<Security><Assertion ID='1'/></Security>", "<Ship/>");
-    proxy.post("saml").body("text/xml", asserted).send().assert_fresh(201);
-    assert_gaps(&proxy, "signed_caller", 1);
+    for token in ["Assertion", "EncryptedAssertion", "EncryptedData", "DerivedKeyToken"] {
+        let secured = envelope(&format!("<Security><{token}>1</{token}></Security>"), "<Ship/>");
+        proxy.post(token).body("text/xml", secured).send().assert_fresh(201);
+    }
+    assert_gaps(&proxy, "signed_caller", 4);
+}
+
+#[test]
+fn a_keyless_write_with_a_signed_query_is_a_gap_until_that_is_ignored() {
+    for (ignored, result, gaps) in [("", Ran, 2), ("'oauth_signature'", Replayed, 0)] {
+        let scene = &Scene::embedded();
+        let proxy =
+            guard(scene, &format!("dedupe_by = ['ref']\ncompare.ignore_query = [{ignored}]"));
+        let signed = |it| proxy.request(&format!("POST /orders?oauth_signature={it}"));
+        let [first, second] = [1, 2].map(|it| signed(it).json(json!({ "ref": "A" })));
+        assert_eq!(as_keyed(first, second), result);
+        assert_gaps(&proxy, "signed_caller", gaps);
+    }
 }
 
 #[test]

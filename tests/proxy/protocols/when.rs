@@ -126,12 +126,12 @@ fn a_write_that_may_have_missed_its_route_is_a_gap() {
 }
 
 #[test]
-fn a_route_that_is_off_takes_no_write_that_also_names_another_operation() {
+fn a_route_that_does_not_enforce_takes_no_write_that_also_names_another_operation() {
     let scene = &Scene::embedded();
     let proxy = start(
         scene,
         "[[route]]\nmatch = 'POST /api'\nwhen = { 'query.op' = ['list', 'find'] }\nmode = 'off'\n\
-         [[route]]\nmatch = 'POST /api'\nwhen = { 'graphql.mutation' = 'like' }\nmode = 'off'\n\
+         [[route]]\nmatch = 'POST /api'\nwhen = { 'graphql.mutation' = 'like' }\nmode = 'observe'\n\
          [[route]]\nmatch = 'POST /api'\ndedupe_by = 'request'",
     );
     for (line, query, is_guarded) in [

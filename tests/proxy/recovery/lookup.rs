@@ -92,6 +92,19 @@ fn anything_else_proves_nothing() {
 }
 
 #[test]
+fn xml_proves_nothing_to_a_lookup_that_names_no_field() {
+    let scene = &Scene::embedded();
+    let proxy = eager(scene, FETCH);
+    lose(scene, &proxy.post("k"));
+    for body in ["<orders/>", "<html><body>Maintenance</body></html>"] {
+        answer_reads(scene, 200, body);
+        assert_unknown(&proxy.post("k"));
+    }
+    proxy.logs("needs `select` or `verify`");
+    scene.assert_runs(1);
+}
+
+#[test]
 fn placeholders_are_percent_encoded_and_the_lookup_is_made_as_the_caller() {
     let scene = &Scene::embedded();
     let route = "[[route]]\nmatch = 'POST /shops/{shop}/orders'\ncompare.headers = ['Account']
