@@ -23,6 +23,11 @@ use tokio::{
 /// but then copies bodies of any size, and keeps the room for as long as the connection.
 const JOIN_UP_TO: usize = 8 << 10;
 
+/// A full socket is otherwise not writable until about a megabyte has drained, so a slow reader
+/// would look like one that has stopped.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT: u32 = 128 << 10;
+
 thread_local! {
     static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
@@ -43,6 +48,8 @@ pub struct Socket<S = TcpStream> {
 impl<S: AsFd> Socket<S> {
     pub fn from_client(stream: S, place: Option<OwnedSemaphorePermit>) -> Self {
         _ = SockRef::from(&stream).set_tcp_nodelay(true);
+        #[cfg(target_os = "linux")]
+        let _ = SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT);
         Self { stream, _place: place, recheck: None, was_reset: false }
     }
 
@@ -153,6 +160,18 @@ mod tests {
         assert!(!read());
         recheck.store(true, Relaxed);
         assert!(read());
+    }
+
+    #[tokio::test]
+    async fn a_little_reading_makes_a_full_socket_writable() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let socket = Socket::from_client(listener.accept().await.unwrap().0, None);
+        socket.stream.writable().await.unwrap();
+        let sent: usize = std::iter::from_fn(|| socket.stream.try_write(&[0; 8192]).ok()).sum();
+        client.read_exact(&mut vec![0; sent.min(256 << 10)]).await.unwrap();
+        let patience = std::time::Duration::from_secs(30);
+        tokio::time::timeout(patience, socket.stream.writable()).await.unwrap().unwrap();
     }
 
     #[tokio::test]

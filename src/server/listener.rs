@@ -15,10 +15,11 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, ArcSwapOption};
+use futures_util::TryFutureExt;
 use http::{Request, Response, Version};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    rt::{TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
 use tokio::{
@@ -30,6 +31,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use super::stall::{self, Streams};
 use crate::{
     base::{body::Body, pace::Paced, socket::Socket},
     proxy::{MAX_HEAD, Peer},
@@ -69,7 +71,7 @@ pub trait Handler: Send + Sync + 'static {
 
 pub struct Listener<H> {
     handler: H,
-    http: Builder<TokioExecutor>,
+    http: Builder<Streams>,
     limits: Limits,
     pub tls: ArcSwapOption<TlsAcceptor>,
     /// Closes the socket, and each connection after its current requests.
@@ -114,7 +116,7 @@ impl<H: Handler> Listener<H> {
         limits: Limits,
         connections: TaskTracker,
     ) -> Arc<Self> {
-        let mut http = Builder::new(TokioExecutor::new());
+        let mut http = Builder::new(Streams { write_timeout: limits.write_timeout });
         http.http1()
             .timer(TokioTimer::new())
             .header_read_timeout(limits.header_timeout)
@@ -200,11 +202,12 @@ impl<H: Handler> Listener<H> {
         let stop = self.generation.load().child_token();
         let service = service_fn(|request: Request<_>| {
             has_spoken.store(true, Relaxed);
+            let is_http2 = request.version() == Version::HTTP_2;
             // HTTP/1 is told by a header on the answer, and HTTP/2 by the GOAWAY of a shutdown.
-            if request.version() == Version::HTTP_2 && self.handler.is_draining() {
+            if is_http2 && self.handler.is_draining() {
                 stop.cancel();
             }
-            self.handler.handle(&peer, request)
+            watch_if(is_http2, self.handler.handle(&peer, request))
         });
         let mut connection = pin!((self.http).serve_connection_with_upgrades(
             TokioIo::new(Paced::new(io, Some(self.limits.write_timeout))),
@@ -236,6 +239,14 @@ impl<H: Handler> Listener<H> {
             }
         }
     }
+}
+
+/// An HTTP/1 client that stops reading fills its socket, which [`Paced`] notices.
+fn watch_if<E>(
+    is_http2: bool,
+    answer: impl Future<Output = Result<Response<Body>, E>> + Send,
+) -> impl Future<Output = Result<Response<Body>, E>> + Send {
+    answer.map_ok(move |answer| if is_http2 { answer.map(stall::watch) } else { answer })
 }
 
 #[cfg(test)]

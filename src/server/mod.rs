@@ -3,6 +3,7 @@
 mod lifecycle;
 mod listener;
 mod reload;
+mod stall;
 
 use std::sync::Arc;
 

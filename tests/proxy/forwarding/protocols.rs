@@ -102,6 +102,25 @@ fn http2_and_http1_clients_share_a_port_and_a_record() {
 }
 
 #[test]
+fn an_http2_stream_that_is_not_read_is_reset() {
+    let (scene, upstream) = (Scene::embedded(), Socket::new());
+    let proxy = scene.patient(&format!(
+        "server.body_timeout = '200ms'\nupstream.url = 'http://127.0.0.1:{}'",
+        upstream.port
+    ));
+    let mut client = Http2::connect(&proxy, None);
+    let request = http::Request::get("http://api.test/").body(Full::default()).unwrap();
+    let _unread = client.sender.send_request(request);
+    let mut line = upstream.accept();
+    line.head();
+    line.say("HTTP/1.1 200 OK\r\n\r\n");
+    line.get_ref().set_write_timeout(Some(PATIENCE)).unwrap();
+    let error = (0..1024).find_map(|_| line.get_mut().write_all(&[0; 1 << 20]).err()).unwrap();
+    assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock);
+    assert!(!client.sender.is_closed());
+}
+
+#[test]
 fn an_http2_request_that_names_its_host_twice_is_forwarded_with_one() {
     let scene = Scene::embedded();
     let proxy = scene.patient("");
