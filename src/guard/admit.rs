@@ -70,7 +70,10 @@ pub async fn admit<'g, S: Store, U: Upstream>(
                 Some(Admission::Answered(guard.replay(write, &found, answer).await?))
             }
             (Some(_), Action::Refuse(refusal)) => Some(Admission::refused(refusal)),
-            _ => Box::pin(meet_open_record(guard, write, request, wait_until)).await?,
+            _ => {
+                drop(found);
+                Box::pin(meet_open_record(guard, write, request, wait_until)).await?
+            }
         };
         if let Some(admission) = admission {
             return Ok(admission);
@@ -98,8 +101,14 @@ async fn meet_open_record<'g, S: Store, U: Upstream>(
             Action::Replay(answer) => guard.replay(write, record, answer).await?,
             Action::Refuse(refusal) => Reply::Refused(refusal),
             Action::Recover(it) => return recovery::recover(guard, write, &found, it).await,
-            Action::Wait if stops_running(guard, write.id, wait_until).await => break,
-            Action::Wait => Reply::Refused(Code::InProgress.about(write.id)),
+            Action::Wait => {
+                // Or each waiting duplicate would keep a copy of its checkpoint.
+                drop(found);
+                if stops_running(guard, write.id, wait_until).await {
+                    break;
+                }
+                Reply::Refused(Code::InProgress.about(write.id))
+            }
             Action::MarkUnknown => {
                 next = mark_unknown(guard, write.id, found).await;
                 continue;

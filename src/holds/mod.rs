@@ -106,15 +106,9 @@ impl<S: Store, U: Upstream> Holds<S, U> {
         let next = listed.next().map(|place| place.to_string());
         listed.gap.map_or(Ok(()), Err)?;
         let mut seen = std::collections::HashSet::new();
-        let ids: Vec<_> =
-            listed.places.iter().map(|place| place.id).filter(|&id| seen.insert(id)).collect();
-        let found =
-            try_join_all(ids.iter().map(|&id| self.ledger.load_item(id)).collect::<Vec<_>>())
-                .await?;
-        Ok((
-            ids.into_iter().zip(found).filter_map(|(id, found)| Some((id, found?.value))).collect(),
-            next,
-        ))
+        let ids = listed.places.iter().map(|place| place.id).filter(|&id| seen.insert(id));
+        let found = try_join_all(Vec::from_iter(ids.map(|id| self.ledger.load_head(id)))).await?;
+        Ok((found.into_iter().flatten().collect(), next))
     }
 
     pub async fn inspect(&self, id: RecordId) -> Result<Item, AdminError> {

@@ -17,6 +17,7 @@ use self::quota::Quota;
 use crate::{
     base::{
         digest::{RecordId, Token},
+        memory::FREE,
         revision::{Revision, revision_of},
     },
     record::{Expiry, Record, RecordMeta, Reference, Sealer, Stored, Unreadable},
@@ -112,6 +113,16 @@ impl<S: Store> Ledger<S> {
         Ok(entry.map(|it| Versioned { revision: revision_of(&it.value), value: it.into() }))
     }
 
+    /// For listings, which keep many items while they read more: its payload may be cut short.
+    pub async fn load_head(&self, id: RecordId) -> Result<Option<(RecordId, Item)>, StoreError> {
+        let Some(entry) = self.store.read(address(id)).await? else { return Ok(None) };
+        let value = Bytes::copy_from_slice(&entry.value[..entry.value.len().min(FREE as usize)]);
+        Ok(Some(match (Entry { value, ..entry }).into() {
+            Item::Unreadable => (id, entry.into()),
+            item => (id, item),
+        }))
+    }
+
     /// Gives a value its revision before it is sent, since a write that fails may still land.
     pub fn prepare<T: Stored>(&self, value: T) -> (Versioned<T>, Put) {
         let random = self.environment.random();
@@ -189,7 +200,7 @@ impl<S: Store> Ledger<S> {
             let is_cut = entry.value.len() >= HEAD_SIZE;
             items.extend(match entry.into() {
                 // Its optional fields may be longer than what a scan returns.
-                Item::Unreadable if is_cut => self.load_item(id).await?.map(|it| (id, it.value)),
+                Item::Unreadable if is_cut => self.load_head(id).await?,
                 item => Some((id, item)),
             });
         }

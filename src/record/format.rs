@@ -13,7 +13,10 @@ use super::{
     encoding::*, reference::Success,
 };
 use crate::{
-    base::digest::{CallId, CallerId, Digest, RecordId, ShortDigest, Token},
+    base::{
+        digest::{CallId, CallerId, Digest, RecordId, ShortDigest, Token},
+        memory::FREE,
+    },
     request::{Audience, Fingerprint, ReferenceLink, Scheme, Site},
     store::Due,
 };
@@ -124,6 +127,11 @@ impl Stored for Record {
     fn decode(mut value: Bytes, expiry: Expiry) -> Result<Self, Unreadable> {
         let input = &mut value;
         let (kind, has_fields) = read_start(input)?;
+        // A large value holds a share of the memory for reads. An open record is kept while more
+        // is read, even for a whole attempt, so it must not: those reads would wait for it.
+        if !matches!(kind, DONE | COMPACT) && input.len() as u64 > FREE {
+            *input = Bytes::copy_from_slice(input);
+        }
         let mut foreign = ForeignFields::default();
         let mut fingerprint = Fingerprint::of_format_1(Digest([0; 32]));
         let (mut done_ttl, mut success, mut details) = (None, Vec::new(), Details::default());

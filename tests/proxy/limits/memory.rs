@@ -1,6 +1,6 @@
 //! `server.max_memory`, and the limits on connections.
 
-use std::{io::Write, process::Command};
+use std::{io::Write, process::Command, sync::Barrier};
 
 use super::uploads::peak_memory;
 use crate::support::*;
@@ -32,6 +32,29 @@ on_both_stores! {
         scene.assert_runs(400);
         assert_within_budget(&proxy, 800);
     }
+}
+
+#[test]
+fn more_checkpoints_than_the_budget_holds_are_listed_and_resumed_at_once() {
+    const WRITES: usize = 16;
+    let scene = Scene::embedded();
+    let policy = "defaults.recovery = { checkpoints = true, resend_after = '1h' }";
+    let proxy = scene.patient(&format!("{BUDGET}{policy}"));
+    let admin = proxy.admin_port;
+    scene.upstream.on(move |call| {
+        checkpoint(admin, "PUT", call).body("x/y", vec![7; 256 << 10]).send().assert_fresh(204);
+        Reply::bytes(500, "")
+    });
+    (0..WRITES).for_each(|key| _ = proxy.post(key).send().assert_fresh(500));
+    let listing = proxy.admin("GET /records?state=unknown").send().json();
+    assert_eq!(listing["records"].as_array().unwrap().len(), WRITES);
+
+    let all_running = Barrier::new(WRITES);
+    scene.upstream.on(move |call| {
+        all_running.wait();
+        Reply::bytes(201, checkpoint(admin, "GET", call).send().body)
+    });
+    at_once(WRITES, |key| assert_eq!(proxy.post(key).send().body.len(), 256 << 10));
 }
 
 #[test]
