@@ -96,9 +96,10 @@ fn fields(
     let root = route.rules.root();
     let (mut entries, _) = match format.syntax(&route.policy) {
         Syntax::Form => form::entries(body, root, format.charset)?,
-        Syntax::Upload { boundary } => {
-            multipart::entries(PartReader::new(&mut body, boundary, LineEnds::CrlfOrLf)?, root)?
-        }
+        Syntax::Upload { boundary } => multipart::entries(
+            &mut PartReader::new(&mut body, boundary, LineEnds::CrlfOrLf)?,
+            root,
+        )?,
         Syntax::Json | Syntax::Xml | Syntax::Parts { .. } | Syntax::Opaque => return None,
     };
     let mut fields = BTreeMap::<_, Vec<_>>::new();

@@ -22,6 +22,9 @@ pub struct PartReader<'a> {
     /// before the next delimiter is content.
     uses_crlf: bool,
     line: Vec<u8>,
+    /// Whether the first scheme has taken a delimiter for content, as it does right after the
+    /// headers of a part that has no body.
+    pub has_missed_delimiter: bool,
 }
 
 impl<'a> PartReader<'a> {
@@ -29,7 +32,14 @@ impl<'a> PartReader<'a> {
     pub fn new(input: &'a mut dyn BufRead, boundary: &[u8], line_ends: LineEnds) -> Option<Self> {
         let line_end = if line_ends == LineEnds::Crlf { &b"\r\n"[..] } else { b"\n" };
         let delimiter = Finder::new(&[line_end, b"--", boundary].concat()).into_owned();
-        let mut reader = Self { input, delimiter, line_ends, uses_crlf: true, line: Vec::new() };
+        let mut reader = Self {
+            input,
+            delimiter,
+            line_ends,
+            uses_crlf: true,
+            line: Vec::new(),
+            has_missed_delimiter: false,
+        };
         reader.skip_to_delimiter()?;
         Some(reader)
     }
@@ -62,11 +72,11 @@ impl<'a> PartReader<'a> {
     /// Hands over the part's content, in pieces.
     pub fn content(&mut self, mut sink: impl FnMut(&[u8])) -> Option<()> {
         if self.line_ends == LineEnds::Crlf || !self.uses_crlf {
-            return self.until(0, sink);
+            return self.after_head(sink);
         }
         // The delimiter starts at its LF, so a CR is content only once more has come.
         let mut holds_cr = false;
-        self.until(0, |piece| {
+        self.after_head(|piece| {
             if !piece.is_empty() {
                 sink(&b"\r"[..usize::from(holds_cr)]);
                 holds_cr = piece.ends_with(b"\r");
@@ -75,9 +85,26 @@ impl<'a> PartReader<'a> {
         })
     }
 
+    /// The line break that ended the headers may also start the next delimiter.
+    fn after_head(&mut self, mut sink: impl FnMut(&[u8])) -> Option<()> {
+        let mut line_break = self.line_break();
+        self.until(line_break, |piece| sink(&piece[std::mem::take(&mut line_break)..]))?;
+        if line_break > 0 && self.line_ends == LineEnds::Crlf {
+            self.has_missed_delimiter = true;
+            sink(&self.delimiter.needle()[line_break..]);
+            return self.until(0, sink);
+        }
+        Some(())
+    }
+
     /// At the start of a line, where a delimiter needs no line break of its own.
     fn skip_to_delimiter(&mut self) -> Option<()> {
-        self.until(if self.line_ends == LineEnds::Crlf { 2 } else { 1 }, |_| {})
+        self.until(self.line_break(), |_| {})
+    }
+
+    /// How many of the delimiter's bytes are its line break.
+    fn line_break(&self) -> usize {
+        if self.line_ends == LineEnds::Crlf { 2 } else { 1 }
     }
 
     /// Hands over what comes before the next delimiter, `matched` bytes of which have been seen.

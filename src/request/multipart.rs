@@ -22,16 +22,16 @@ use crate::base::{
 const MAX_NESTING: usize = 3;
 
 /// `None` if the body is malformed or cannot be read.
-pub fn upload(reader: PartReader<'_>, root: Position<'_>) -> Option<Canonical> {
+pub fn upload(reader: &mut PartReader<'_>, root: Position<'_>) -> Option<Canonical> {
     let (entries, fields) = entries(reader, root)?;
     Some(entries.into_canonical("multipart", fields))
 }
 
 /// The digest of each part of an upload, under its name.
-pub fn entries(mut reader: PartReader<'_>, root: Position<'_>) -> Option<(Entries, Fields)> {
+pub fn entries(reader: &mut PartReader<'_>, root: Position<'_>) -> Option<(Entries, Fields)> {
     let (mut entries, mut fields) = (Entries::default(), Fields::default());
     while reader.has_part()? {
-        let head = Head::read(&mut reader)?;
+        let head = Head::read(reader)?;
         let (position, name) = root.form_field(&head.name);
         let mut hasher = Hasher::new("part");
         hasher.count(head.file_name.iter().count());

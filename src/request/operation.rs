@@ -127,7 +127,7 @@ pub fn unquoted(value: &[u8]) -> &[u8] {
 impl Caller {
     /// Adds a WS-Security header. A digest password or a signature cannot be checked here, and so
     /// leaves the caller unverified.
-    pub(super) fn with_security(mut self, body: &ParsedBody) -> Self {
+    pub fn with_security(mut self, body: &ParsedBody) -> Self {
         let Some(security) = body.field(&KNOWN.security) else { return self };
         let is_digest =
             body.text(&KNOWN.password_type).is_some_and(|it| it.trim().ends_with("PasswordDigest"));

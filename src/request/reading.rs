@@ -1,6 +1,9 @@
 //! Reads a request's body as its media type says, for its digest and its fields.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::{
+    cell::Cell,
+    io::{self, BufRead, BufReader, Read},
+};
 
 use super::{
     Format, Operation, Route,
@@ -116,8 +119,14 @@ pub fn read_body(
     let input = Input { source, coding: format.coding, limit };
     let syntax = if source.size() == 0 { &Syntax::Opaque } else { format.syntax(&route.policy) };
     let (root, mut is_mislabelled) = (route.rules.root(), false);
+    let has_missed_part = Cell::new(false);
     let upload = |boundary, line_ends| {
-        input.stream(|body| multipart::upload(PartReader::new(body, boundary, line_ends)?, root))
+        input.stream(|body| {
+            let mut reader = PartReader::new(body, boundary, line_ends)?;
+            let upload = multipart::upload(&mut reader, root);
+            has_missed_part.set(reader.has_missed_delimiter);
+            upload
+        })
     };
     let (policy, mut is_batch, mut operation) = (&route.policy, false, None);
     let mut xml = || {
@@ -158,7 +167,7 @@ pub fn read_body(
         (Syntax::Form, Some(charset)) => {
             input.whole(|body| form::parse(body, root, Some(charset)))?
         }
-        (Syntax::Upload { boundary }, _) if first.is_none() => {
+        (Syntax::Upload { boundary }, _) if first.is_none() || has_missed_part.get() => {
             upload(boundary, LineEnds::CrlfOrLf)?
         }
         (Syntax::Parts { boundary, start }, _) => input.stream(|body| {

@@ -68,6 +68,8 @@ struct Writer<'r> {
 #[derive(Default)]
 struct Open<'r> {
     start: usize,
+    /// False for the document, whose one child has no number.
+    is_element: bool,
     /// An element is both `a.b` and `a.b.0`, so several places in the rules may stand for it.
     positions: Vec<Position<'r>>,
     fold_names: bool,
@@ -92,7 +94,8 @@ impl<'r> Open<'r> {
             .map(|it| it.member(&fold_if(it.fold_names, name)))
             .filter(|it| it.has_rules())
             .collect();
-        if !name.starts_with(b"@") && positions.iter().any(|it| it.has_rules_below()) {
+        let can_repeat = self.is_element && !name.starts_with(b"@");
+        if can_repeat && positions.iter().any(|it| it.has_rules_below()) {
             let index =
                 self.repeats.entry(name.into()).and_modify(|index| *index += 1).or_default();
             let numbered: Vec<_> =
@@ -101,7 +104,7 @@ impl<'r> Open<'r> {
         }
         let fold_names = self.fold_names && positions.iter().all(|it| it.fold_names);
         let fold_values = self.fold_values || positions.iter().any(|it| it.fold_values);
-        Self { start, positions, fold_names, fold_values, ..Self::default() }
+        Self { start, is_element: true, positions, fold_names, fold_values, ..Self::default() }
     }
 
     fn is_ignored(&self) -> bool {

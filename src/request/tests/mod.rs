@@ -155,6 +155,14 @@ fn an_uploads_names_are_read_in_every_spelling() {
 }
 
 #[test]
+fn a_part_without_a_body_does_not_swallow_the_next() {
+    let empty = |amount| upload(&[("name=note", ""), ("name=amount", amount)]);
+    let bare = |amount| empty(amount).replace("\r\n\r\n\r\n", "\r\n\r\n");
+    let groups: &[&[&str]] = &[&[&empty("1"), &bare("1")], &[&empty("2"), &bare("2")]];
+    assert_groups("compare.ignore = ['note']", UPLOAD, groups);
+}
+
+#[test]
 fn an_upload_that_parsers_could_disagree_on_is_malformed() {
     let (read, good) = (reader("", UPLOAD), upload(&[("name=f", "x")]));
     assert!(read(good.as_bytes()).well_formed);

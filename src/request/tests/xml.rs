@@ -89,6 +89,13 @@ fn the_encoding_does_not_matter() {
 }
 
 #[test]
+fn a_wildcard_below_the_root_is_a_child() {
+    let order = |own, line| format!("<Order><id>{own}</id><line><id>{line}</id></line></Order>");
+    let groups: &[&[&str]] = &[&[&order(1, 1), &order(1, 2)], &[&order(2, 1)]];
+    assert_groups("compare.ignore = ['Order.*.id']", XML, groups);
+}
+
+#[test]
 fn paths_use_local_names_attributes_and_numbers() {
     let body = format!(
         "<p:r xmlns:p='u' {XSI}><i n='1'>x</i><i>y</i><one>z</one><e/><nil x:nil='true'/></p:r>"
