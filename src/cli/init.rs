@@ -66,7 +66,10 @@ pub fn run(
     let has_key = |it: &Operation<'_>| it.key_header().is_some() || it.key_field().is_some();
     let keyed = api.iter().flat_map(Api::writes).filter(has_key);
     let keyed: HashSet<_> = keyed.map(|it| shape(&it.pattern)).collect();
-    let observed = Vec::from_iter(report.endpoints.iter().flat_map(|it| from_report(it, &keyed)));
+    let rpc = report.endpoints.iter().filter(|it| it.protocol.is_some());
+    let rpc: HashSet<_> = rpc.filter_map(|it| Some(shape(&it.pattern.parse().ok()?))).collect();
+    let observed = report.endpoints.iter().flat_map(|it| from_report(it, &keyed, &rpc));
+    let observed = Vec::from_iter(observed);
     let exceptions = exceptions(&report, &observed);
     drafts.extend(observed.into_iter().chain(exceptions));
     for write in api.iter().flat_map(Api::unmatchable) {
@@ -133,6 +136,7 @@ fn callers(api: Option<&Api>, report: &Report) -> Vec<String> {
             "# These seem to carry credentials. An answer is replayed only to the same ones."
                 .into(),
         );
+        lines.push("# Remove any that changes between tries, or its retries run again.".into());
     }
     lines.extend((!headers.is_empty()).then(|| {
         format!("caller.headers = {}", list(&[&USUAL_CREDENTIALS[..], &headers].concat()))
@@ -186,18 +190,21 @@ fn from_api(operation: &Operation<'_>) -> Draft {
     Draft { pattern: operation.pattern.clone(), when: None, lines }
 }
 
-/// `keyed` are the endpoints that are known to take a key, whatever their traffic had.
-fn from_report(endpoint: &Endpoint, keyed: &HashSet<Shape>) -> Vec<Draft> {
+/// `keyed` are the endpoints that are known to take a key, whatever their traffic had, and `rpc`
+/// those that have several operations behind one URL.
+fn from_report(endpoint: &Endpoint, keyed: &HashSet<Shape>, rpc: &HashSet<Shape>) -> Vec<Draft> {
     let Ok(pattern) = endpoint.pattern.parse::<Pattern>() else { return Vec::new() };
     let protocol = endpoint.protocol.as_deref();
-    let is_retried = endpoint.verdict == Verdict::Retries;
+    // A batch, say, has no operation. Its route is also that of every operation that has none.
+    let has_own_route = protocol.is_some() || !rpc.contains(&shape(&pattern));
+    let is_retried = endpoint.verdict == Verdict::Retries && has_own_route;
     let mut key_headers = Vec::from_iter(endpoint.key_headers());
     let has_keys = endpoint.keyed > 0
         || !key_headers.is_empty()
         || endpoint.traits.keys().any(|it| it.to_lowercase().contains("idempot"))
         || keyed.contains(&shape(&pattern));
     let preset = protocol
-        .or(endpoint.is("webhook").then_some("webhook"))
+        .or((endpoint.is("webhook") && has_own_route).then_some("webhook"))
         .or((is_retried && endpoint.is("form") && !has_keys).then_some("form"));
     let preset_line = preset.map(|preset| format!("preset = {}", quote(preset)));
     // For the URL's other operations, those that have not been seen included.
@@ -216,10 +223,10 @@ fn from_report(endpoint: &Endpoint, keyed: &HashSet<Shape>) -> Vec<Draft> {
         lines.push(format!("key.headers = {}", list(&key_headers)));
     }
     if !matches!(preset, Some("webhook" | "form"))
-        && (is_retried || endpoint.verdict == Verdict::Unclear)
+        && matches!(endpoint.verdict, Verdict::Retries | Verdict::Unclear)
         && is_post
     {
-        lines.extend(by_request(endpoint, has_keys));
+        lines.extend(by_request(endpoint, is_retried, has_keys));
     }
     for (setting, area) in [("ignore", "body."), ("ignore_query", "query.")] {
         let names: Vec<_> =
@@ -289,9 +296,9 @@ fn when(protocol: &str, operation: &str) -> Option<String> {
 }
 
 /// Takes the same request for a retry, for twice as long as retries have taken.
-fn by_request(endpoint: &Endpoint, has_keys: bool) -> Vec<String> {
+fn by_request(endpoint: &Endpoint, is_retried: bool, has_keys: bool) -> Vec<String> {
     // One `ttl` serves both kinds: a short one would forget keys, and a long one drop what is meant.
-    let off = if endpoint.verdict == Verdict::Retries && !has_keys { "" } else { "# " };
+    let off = if is_retried && !has_keys { "" } else { "# " };
     let seconds = (endpoint.longest_retry_gap_ms / 500).clamp(10, 600);
     let caution = "# Some of its writes have keys, which this short ttl would also apply to.";
     let settings = [

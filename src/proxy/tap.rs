@@ -1,16 +1,27 @@
 //! Copies an observed write for the report as it streams by, and holds up nothing.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+};
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, header::CONTENT_ENCODING, request::Parts};
-use http_body_util::BodyExt;
-use hyper::body::{Body as _, Frame};
+use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use tokio::{runtime::Handle, time::Instant};
 
 use super::Proxy;
 use crate::{
-    base::{body::Body, digest::Hasher, headers, memory::Allowance, outcome::Code, sync::lock},
+    base::{
+        BoxError,
+        body::{Body, NextFrame},
+        digest::Hasher,
+        headers,
+        memory::Allowance,
+        outcome::Code,
+        sync::lock,
+    },
     policy::Mode,
     request::Route,
     survey::{Content, Observed, Survey},
@@ -43,6 +54,12 @@ struct Copy {
     /// Takes the place of `bytes` once there is no room.
     hasher: Option<Hasher>,
     size: u64,
+    has_ended: bool,
+}
+
+struct Copying {
+    body: Body,
+    copy: Arc<Mutex<Copy>>,
 }
 
 impl Tap {
@@ -59,6 +76,7 @@ impl Tap {
             room: proxy.spool.memory.bodies.allowance(),
             hasher: None,
             size: 0,
+            has_ended: false,
         }));
         let mut kept = head.clone();
         kept.extensions.clear();
@@ -70,10 +88,7 @@ impl Tap {
             started,
             status: None,
         };
-        let note = move |frame: &Frame<Bytes>| {
-            frame.data_ref().into_iter().for_each(|data| lock(&copy).push(data))
-        };
-        (Request::from_parts(head, body.inspect_frame(note).boxed_unsync()), Box::new(tap))
+        (Request::from_parts(head, Body::new(Copying { body, copy })), Box::new(tap))
     }
 
     pub fn routing(&self) -> Routing {
@@ -108,6 +123,27 @@ impl Copy {
     }
 }
 
+impl HttpBody for Copying {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)?);
+        let (data, mut copy) = (frame.as_ref().and_then(Frame::data_ref), lock(&self.copy));
+        data.into_iter().for_each(|data| copy.push(data));
+        copy.has_ended = data.is_none() || self.body.is_end_stream();
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
 impl Drop for Tap {
     fn drop(&mut self) {
         let write = lock(&self.copy).route.take().zip(self.head.take());
@@ -119,9 +155,11 @@ impl Drop for Tap {
         let is_slow = lock(&copy).bytes.len() as u64 > SMALL_BODY
             || head.headers.contains_key(CONTENT_ENCODING);
         let note = move || {
-            let Copy { bytes, hasher, size, .. } = &mut *lock(&copy);
+            let Copy { bytes, hasher, size, has_ended, .. } = &mut *lock(&copy);
             let content = match hasher {
-                _ if announced.is_some_and(|announced| announced != *size) => Content::Partial,
+                _ if !announced.map_or(*has_ended, |announced| announced == *size) => {
+                    Content::Partial
+                }
                 Some(hasher) => Content::Digest(hasher.finish()),
                 None => Content::Whole(std::mem::take(bytes).into()),
             };

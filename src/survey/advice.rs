@@ -85,7 +85,10 @@ impl Endpoint {
             Verdict::NoRepeats => "No repeats so far.".into(),
             Verdict::Read => "This looks like a read. Leave it unguarded.".into(),
             Verdict::Keyed if self.keyed < self.writes => "Enforce. Writes that have no key stay unguarded.".into(),
-            Verdict::Keyed => "Every write has a key, so enforcing is all that it takes.".into(),
+            Verdict::Keyed => match &self.protocol {
+                Some(preset) => format!("Every write has a key. Enforce, with preset = \"{preset}\"."),
+                None => "Every write has a key, so enforcing is all that it takes.".into(),
+            },
             Verdict::KeysReused => String::new(),
             Verdict::Retries if self.is("webhook") => "Events are delivered again. Use preset = \"webhook\".".into(),
             Verdict::Retries if self.is("form") => "These look like double clicks. Use preset = \"form\".".into(),

@@ -26,6 +26,9 @@ use crate::{
 const MAX_OPERATION: usize = 100;
 /// The endings of fields that may name a write.
 const REFERENCES: [&str; 4] = ["reference", "ref", "externalid", "idempotencykey"];
+/// Words in the names of tokens that say nothing of who is calling.
+const PER_TRY: [&str; 8] =
+    ["csrf", "xsrf", "idempot", "captcha", "turnstile", "challenge", "nonce", "requesttoken"];
 /// Headers that only senders of webhooks set.
 const WEBHOOK_HEADERS: [&str; 9] = [
     "stripe-signature",
@@ -113,6 +116,8 @@ impl Sighting {
         endpoint.would_hold = (is_guarded && observed.status.is_some_and(is_in_doubt)).into();
         let caller = Caller::by_credentials(&policy.caller, &head.headers);
         add_traits(&mut endpoint, observed, body.as_ref(), caller);
+        let envelope = body.as_ref().filter(|_| protocol == Some("soap"));
+        let caller = envelope.map_or(caller, |body| caller.with_security(body));
 
         let outline =
             body.as_ref().map(|body| Outline::new(secret, &policy.compare, &head.uri, body));
@@ -188,8 +193,13 @@ fn read(
         };
         Some((body, (protocol, name.chars().take(MAX_OPERATION).collect())))
     });
+    let policy = &route.policy;
+    // A probe would not find the route's key, and would compare what the route ignores.
+    let has_own_rules = policy.protocol.is_some()
+        || policy.key.field.is_some()
+        || !policy.compare.ignore.is_empty();
     match probed {
-        Some((body, operation)) if route.policy.protocol.is_none() => Some((body, Some(operation))),
+        Some((body, operation)) if !has_own_rules => Some((body, Some(operation))),
         probed => Some((read(route)?, probed.map(|(_, operation)| operation))),
     }
 }
@@ -223,8 +233,7 @@ fn add_traits(
                 && it.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it))
         })?;
         let folded = name.to_lowercase().replace(['-', '_'], "");
-        let is_volatile =
-            folded.contains("csrf") || folded.contains("xsrf") || folded.contains("idempot");
+        let is_volatile = PER_TRY.iter().any(|it| folded.contains(it));
         (endings.iter().any(|it| folded.ends_with(it)) && (kind == "field" || !is_volatile))
             .then(|| format!("{kind}.{name}"))
     };

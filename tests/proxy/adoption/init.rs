@@ -114,6 +114,19 @@ fn what_it_is_not_sure_of_is_a_comment() {
 }
 
 #[test]
+fn a_retried_batch_does_not_deduplicate_every_operation_of_its_url() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    let post = |body| proxy.keyless().header("X-Recaptcha-Token", "1").json(body);
+    post(rpc("ping", 1)).send();
+    let batch = post(json!([rpc("pay", 1), rpc("ship", 2)]));
+    retry_after_failure(&scene, &batch, &batch);
+    let file = from_report(&scene, &proxy);
+    assert_says(&file, &["\npreset = \"jsonrpc\"", "\n# dedupe_by = \"request\""]);
+    assert!(!file.contains("\ndedupe_by") && !file.contains("captcha"), "{file}");
+}
+
+#[test]
 fn browsers_and_webhooks_get_their_presets() {
     let scene = Scene::embedded();
     let proxy = observing(&scene);

@@ -158,12 +158,39 @@ fn a_write_that_was_never_sent_is_not_in_doubt() {
 fn a_write_whose_body_never_came_is_counted_apart() {
     let scene = Scene::embedded();
     let proxy = observing(&scene);
-    (0..2).for_each(|_| drop(proxy.keyless().send_head().unwrap()));
+    let chunked = proxy.keyless().chunked("1\r\nx\r\n0\r\n\r\n");
+    for request in [proxy.keyless(), chunked.clone()] {
+        (0..2).for_each(|_| drop(request.send_head().unwrap()));
+    }
+    (0..2).for_each(|_| _ = chunked.send().assert_fresh(201));
     let report = until_some("the writes", || {
         Some(proxy.admin("GET /report").send().json())
-            .filter(|it| it["endpoints"][0]["writes"] == 2)
+            .filter(|it| it["endpoints"][0]["writes"] == 6)
     });
-    assert_endpoint(&report, "POST /orders", json!({ "repeats": 0, "not_compared": 2 }));
+    assert_endpoint(&report, "POST /orders", json!({ "repeats": 1, "not_compared": 4 }));
+}
+
+#[test]
+fn ws_security_users_are_different_callers() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    for (user, sku) in [("ann", "mug"), ("bob", "cup")] {
+        let header = format!(
+            "<s:Header><Security><UsernameToken><Username>{user}</Username></UsernameToken>\
+             </Security></s:Header><s:Body>"
+        );
+        let body = soap("Ship").replace("<s:Body>", &header).replace("mug", sku);
+        proxy.post("1").body("text/xml", body).send().assert_fresh(201);
+    }
+    assert_endpoint(&report(&scene, &proxy), "POST /orders Ship", json!({ "would_refuse": {} }));
+}
+
+#[test]
+fn a_route_s_own_rules_read_a_body_that_looks_like_rpc() {
+    let scene = Scene::embedded();
+    let proxy = start(&scene, "[defaults]\nmode = 'observe'\nkey.field = 'params.0'");
+    proxy.keyless().json(rpc("pay", 1)).send().assert_fresh(201);
+    assert_endpoint(&report(&scene, &proxy), "POST /orders pay", json!({ "keyed": 1 }));
 }
 
 #[test]
