@@ -39,6 +39,9 @@ impl Key {
 
     /// The key in `key.field`.
     pub fn from_body(body: &ParsedBody, policy: &Policy) -> Result<Option<Self>, InvalidKey> {
+        if body.is_first_misread && !policy.is_first_edition() {
+            return Self::from_fields(&body.current.fields, &policy.key);
+        }
         // The first scheme has addressed this write by its fields, and the address must not move.
         let stays_keyless =
             policy.dedupe_by.is_some() && !policy.key.required && policy.is_first_edition();

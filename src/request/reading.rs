@@ -32,6 +32,8 @@ pub struct ParsedBody {
     pub current: Reading,
     /// `None` where the first scheme reads it as the current one does.
     pub(super) first: Option<Reading>,
+    /// Whether the first scheme has taken one part for the value of another.
+    pub(super) is_first_misread: bool,
     /// Whether it was read as a form, but is JSON or XML by the look of it.
     pub(super) is_mislabelled: bool,
     /// Whether it is a JSON array.
@@ -70,6 +72,7 @@ impl ParsedBody {
             is_unparsed: true,
             current,
             first: None,
+            is_first_misread: false,
             is_mislabelled: false,
             is_batch: false,
             operation: Operation::Unread,
@@ -82,13 +85,15 @@ impl ParsedBody {
 
     /// A field's value. Where the first scheme finds one it stands, since addresses are made of it.
     pub fn field(&self, path: &FieldPath) -> Option<&Value> {
-        self.first().fields.get(path).or_else(|| self.current.fields.get(path))
+        self.readings().find_map(|it| it.fields.get(path))
     }
 
     pub fn text(&self, path: &FieldPath) -> Option<&str> {
-        [self.first(), &self.current]
-            .into_iter()
-            .find_map(|it| it.fields.get(path)?.text.as_deref())
+        self.readings().find_map(|it| it.fields.get(path)?.text.as_deref())
+    }
+
+    fn readings(&self) -> impl Iterator<Item = &Reading> {
+        self.first.iter().filter(|_| !self.is_first_misread).chain([&self.current])
     }
 }
 
@@ -158,7 +163,7 @@ pub fn read_body(
         Syntax::Upload { boundary } => upload(boundary, LineEnds::Crlf)?,
         Syntax::Xml | Syntax::Parts { .. } | Syntax::Opaque => None,
     };
-    let mut is_reread = true;
+    let (mut is_reread, is_first_misread) = (true, has_missed_part.get());
     let reread = match (syntax, format.charset) {
         (Syntax::Xml, _) if !is_said_to_be_xml => xml()?,
         (Syntax::Json, Some(charset)) => {
@@ -167,7 +172,7 @@ pub fn read_body(
         (Syntax::Form, Some(charset)) => {
             input.whole(|body| form::parse(body, root, Some(charset)))?
         }
-        (Syntax::Upload { boundary }, _) if first.is_none() || has_missed_part.get() => {
+        (Syntax::Upload { boundary }, _) if first.is_none() || is_first_misread => {
             upload(boundary, LineEnds::CrlfOrLf)?
         }
         (Syntax::Parts { boundary, start }, _) => input.stream(|body| {
@@ -234,6 +239,7 @@ pub fn read_body(
         is_unparsed: false,
         current: reading(current, |it| it.current)?,
         first,
+        is_first_misread,
         is_mislabelled,
         is_batch,
         operation: operation.unwrap_or_default(),

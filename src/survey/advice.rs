@@ -85,10 +85,8 @@ impl Endpoint {
             Verdict::NoRepeats => "No repeats so far.".into(),
             Verdict::Read => "This looks like a read. Leave it unguarded.".into(),
             Verdict::Keyed if self.keyed < self.writes => "Enforce. Writes that have no key stay unguarded.".into(),
-            Verdict::Keyed => match &self.protocol {
-                Some(preset) => format!("Every write has a key. Enforce, with preset = \"{preset}\"."),
-                None => "Every write has a key, so enforcing is all that it takes.".into(),
-            },
+            Verdict::Keyed if self.protocol.is_some() => "Every write has a key. Enforce.".into(),
+            Verdict::Keyed => "Every write has a key, so enforcing is all that it takes.".into(),
             Verdict::KeysReused => String::new(),
             Verdict::Retries if self.is("webhook") => "Events are delivered again. Use preset = \"webhook\".".into(),
             Verdict::Retries if self.is("form") => "These look like double clicks. Use preset = \"form\".".into(),
@@ -96,6 +94,9 @@ impl Endpoint {
             Verdict::Polling => "These look like polling or a habit. Leave them unguarded.".into(),
             Verdict::Unclear => "These may be meant. Have the client send keys, or find a field that names the write.".to_owned(),
         };
+        if let Some(preset) = self.protocol.as_ref().filter(|_| self.verdict == Verdict::Keyed) {
+            advice += &format!(" Its route needs preset = \"{preset}\".");
+        }
         if !self.differs.is_empty() {
             let names = self.differs.keys().cloned().collect::<Vec<_>>().join(", ");
             advice += &format!(

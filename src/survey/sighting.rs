@@ -27,8 +27,7 @@ const MAX_OPERATION: usize = 100;
 /// The endings of fields that may name a write.
 const REFERENCES: [&str; 4] = ["reference", "ref", "externalid", "idempotencykey"];
 /// Words in the names of tokens that say nothing of who is calling.
-const PER_TRY: [&str; 8] =
-    ["csrf", "xsrf", "idempot", "captcha", "turnstile", "challenge", "nonce", "requesttoken"];
+const PER_TRY: [&str; 5] = ["csrf", "xsrf", "idempot", "recaptcha", "hcaptcha"];
 /// Headers that only senders of webhooks set.
 const WEBHOOK_HEADERS: [&str; 9] = [
     "stripe-signature",

@@ -160,6 +160,12 @@ fn a_part_without_a_body_does_not_swallow_the_next() {
     let bare = |amount| empty(amount).replace("\r\n\r\n\r\n", "\r\n\r\n");
     let groups: &[&[&str]] = &[&[&empty("1"), &bare("1")], &[&empty("2"), &bare("2")]];
     assert_groups("compare.ignore = ['note']", UPLOAD, groups);
+
+    let route = test_routes("[defaults]\nkey.field = 'note'\ncompare.edition = 2").default;
+    let format = Format::of(&from_pairs(&[("content-type", UPLOAD)]));
+    let body = read_body(&route, &format, &bare("1").as_bytes(), 1024).unwrap();
+    assert!(body.field(&"note".parse().unwrap()).is_none());
+    assert!(matches!(Key::from_body(&body, &route.policy), Ok(None)));
 }
 
 #[test]

@@ -190,7 +190,9 @@ fn a_route_s_own_rules_read_a_body_that_looks_like_rpc() {
     let scene = Scene::embedded();
     let proxy = start(&scene, "[defaults]\nmode = 'observe'\nkey.field = 'params.0'");
     proxy.keyless().json(rpc("pay", 1)).send().assert_fresh(201);
-    assert_endpoint(&report(&scene, &proxy), "POST /orders pay", json!({ "keyed": 1 }));
+    let advice = "Every write has a key. Enforce. Its route needs preset = \"jsonrpc\".";
+    let expected = json!({ "keyed": 1, "advice": advice });
+    assert_endpoint(&report(&scene, &proxy), "POST /orders pay", expected);
 }
 
 #[test]
