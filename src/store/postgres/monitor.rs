@@ -25,7 +25,8 @@ const CHECK: &str = "
             AND query_start < now() - $1 * interval '1 second') AS is_stalled,
         (SELECT string_agg(name, ' and ') FROM unnest('{fsync,synchronous_commit}'::text[]) AS name
             WHERE current_setting(name) = 'off') AS turned_off";
-/// Like a purge, this waits for no standby, so that the checks go on without one.
+/// Like a purge, this waits for no standby, so that the checks go on without one. The price is one
+/// false report of an emptied store, if a failover comes before a new mark has reached the standby.
 const MARK: &str = "
     SET LOCAL synchronous_commit = local;
     INSERT INTO idemproxy_entries (key, value) VALUES ('', uuid_send(gen_random_uuid()))

@@ -147,7 +147,7 @@ fn a_standby_or_a_primary_that_waits_for_one_only_replays() {
     server.file("standby.signal", "");
     server.restart();
     assert_only_replays("read-only");
-    server.sql("SELECT pg_promote()");
+    server.promote();
     assert_guards(&proxy, "promoted");
     await_metric(&proxy, "store_writable", 1);
 }

@@ -23,7 +23,7 @@ impl Pair {
     /// primary while the former one is still up, and neither has a standby.
     pub fn fail_over(&self, meanwhile: impl FnOnce(&Postgres)) {
         let [former, heir] = self.roles();
-        assert_eq!(heir.sql("SELECT pg_promote()"), "t");
+        heir.promote();
         meanwhile(heir);
         former.follow(heir);
     }
@@ -42,6 +42,10 @@ fn writes_move_to_a_promoted_standby_while_the_former_primary_is_still_up() {
     let scene = Scene::on(format!("postgres://postgres@127.0.0.1:{}", name.port));
     let proxy = scene.proxy("store.timeout = '2s'");
     let before = assert_guards(&proxy, "before");
+    // The standby may have a commit on disk and not yet show its table.
+    let (standby, table) = (pair.roles()[1], "SELECT to_regclass('idemproxy_entries') IS NOT NULL");
+    let mark = "SELECT EXISTS (SELECT FROM idemproxy_entries WHERE key = '')";
+    until("the mark on the standby", || standby.sql(table) == "t" && standby.sql(mark) == "t");
 
     pair.fail_over(|heir| {
         // These wait on the former primary for a standby that never returns.

@@ -96,6 +96,12 @@ impl Postgres {
         self.restart();
     }
 
+    /// Not by SQL: the query's snapshot can block the replay that the promotion waits for.
+    pub fn promote(&self) {
+        let mut command = unprivileged(program("pg_ctl"));
+        output(command.args(["promote", "-D", "data"]).current_dir(self.folder()));
+    }
+
     /// A fast shutdown, which is what a service manager asks for.
     pub fn stop(&self) {
         let mut command = unprivileged(program("pg_ctl"));
