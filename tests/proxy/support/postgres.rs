@@ -98,14 +98,12 @@ impl Postgres {
 
     /// Not by SQL: the query's snapshot can block the replay that the promotion waits for.
     pub fn promote(&self) {
-        let mut command = unprivileged(program("pg_ctl"));
-        output(command.args(["promote", "-D", "data"]).current_dir(self.folder()));
+        self.pg_ctl(&["promote"]);
     }
 
     /// A fast shutdown, which is what a service manager asks for.
     pub fn stop(&self) {
-        let mut command = unprivileged(program("pg_ctl"));
-        output(command.args(["stop", "-D", "data", "-m", "fast"]).current_dir(self.folder()));
+        self.pg_ctl(&["stop", "-m", "fast"]);
         self.dismiss_keeper();
     }
 
@@ -123,6 +121,11 @@ impl Postgres {
         // A child may end by itself in between.
         let kill = format!("kill -s {name} {id} $(pgrep -P {id}); kill -s {name} $(pgrep -P {id})");
         Command::new("sh").args(["-c", &kill]).output().unwrap();
+    }
+
+    fn pg_ctl(&self, arguments: &[&str]) {
+        let mut command = unprivileged(program("pg_ctl"));
+        output(command.args(arguments).args(["-D", "data"]).current_dir(self.folder()));
     }
 
     fn dismiss_keeper(&self) {
