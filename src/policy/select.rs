@@ -12,7 +12,7 @@ use super::{FieldPath, FieldPattern, xml_tree};
 use crate::base::{number::Number, text::without_bom, xml, xmlrpc};
 
 /// That one path with `*` leads to. With more, the document is unreadable.
-const MAX_ITEMS: usize = 10_000;
+pub(super) const MAX_ITEMS: usize = 10_000;
 
 #[derive(Debug)]
 pub enum Selected<'a> {
@@ -240,5 +240,29 @@ mod tests {
             };
             assert_eq!(found, expected, "{json}");
         }
+    }
+
+    #[test]
+    fn a_star_stands_for_up_to_ten_thousand_items() {
+        let json = |count| format!(r#"{{"r": {{"i": {:?}}}}}"#, vec![1; count]);
+        let xml = |count| format!("<r>{}</r>", "<i>1</i>".repeat(count));
+        for body in [json, xml] {
+            let each = |count| {
+                let body = body(count);
+                let all = select_each(body.as_bytes(), Some(&"r.i.*".parse().unwrap()));
+                (all.len(), matches!(all[0], Selected::Found(_)))
+            };
+            assert_eq!([10_000, 10_001].map(each), [(10_000, true), (1, false)]);
+        }
+    }
+
+    #[test]
+    fn only_the_xml_along_a_path_counts_towards_its_50_000_elements_and_attributes() {
+        let is_found = |path: &str, count| {
+            let xml = format!("<r><id>7</id><all>{}</all></r>", "<i n=''/>".repeat(count));
+            select(xml.as_bytes(), Some(&path.parse().unwrap())).found().is_some()
+        };
+        assert_eq!([24_999, 25_000].map(|count| is_found("r.all", count)), [true, false]);
+        assert!(is_found("r.id", 25_000));
     }
 }
