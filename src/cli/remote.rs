@@ -19,6 +19,8 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// The proxy's own `drain_timeout` ends a drain long before this.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+/// Far more than a page of records with the longest notes, or the largest report.
+const MAX_ANSWER: u64 = 256 << 20;
 
 #[derive(Clone, clap::Args)]
 #[group(skip)]
@@ -91,7 +93,8 @@ impl Remote {
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, format!("Bearer {}", token.expose()));
         }
-        let exchange = upstream::fetch(&self.pool, request.body(body::full(content))?, time_limit);
+        let request = request.body(body::full(content))?;
+        let exchange = upstream::fetch(&self.pool, request, time_limit, MAX_ANSWER);
         let response = (self.runtime.block_on(exchange))
             .map_err(|error| format!("no answer from the admin port (see --admin): {error}"))?;
         if response.status().is_success() {

@@ -39,7 +39,7 @@ pub async fn ask(
     for (name, value) in [(ACCEPT, "application/json"), (CACHE_CONTROL, "no-cache")] {
         (request.headers_mut().entry(name)).or_insert(HeaderValue::from_static(value));
     }
-    fetch(upstream, request, time_limit).await
+    fetch(upstream, request, time_limit, MAX_JSON).await
 }
 
 /// Sends a request and reads its whole answer, decoded.
@@ -47,20 +47,23 @@ pub async fn fetch(
     upstream: &impl Upstream,
     request: Request<Body>,
     time_limit: Duration,
+    max_size: u64,
 ) -> Result<Response<Bytes>, BoxError> {
     let exchange = async {
         let response = upstream.send(upstream.connect(Purpose::default()).await?, request).await?;
         let (mut head, body) = response.into_parts();
-        let body = body::read_whole(body, MAX_JSON).await;
+        let body = body::read_whole(body, max_size).await;
         let body = match (body, Coding::of(&head.headers)) {
             (body @ None, _) | (body, Coding::Identity) => body,
             (Some(body), coding) => {
-                offload(body.len() as u64, move || coding.decode(&body, MAX_JSON)).await?
+                offload(body.len() as u64, move || coding.decode(&body, max_size)).await?
             }
         };
         head.headers.remove(CONTENT_ENCODING);
         head.headers.remove(CONTENT_LENGTH);
-        let body = body.ok_or("the answer is cut off, damaged or larger than 4 MiB")?;
+        let body = body.ok_or_else(|| {
+            format!("the answer is cut off, damaged or larger than {} MiB", max_size >> 20)
+        })?;
         Ok(Response::from_parts(head, body))
     };
     let answer = tokio::time::timeout(time_limit, exchange).await;

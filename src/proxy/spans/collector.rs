@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    base::body,
+    base::body::{self, MAX_JSON},
     upstream::{self, Origin, Pool},
 };
 
@@ -51,7 +51,8 @@ impl Collector {
             let mut request = Request::new(body::full(export.clone()));
             (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
                 (Method::POST, self.target.clone().into(), self.headers.clone());
-            let (cause, asked) = match upstream::fetch(&self.pool, request, TIMEOUT).await {
+            let (cause, asked) = match upstream::fetch(&self.pool, request, TIMEOUT, MAX_JSON).await
+            {
                 Ok(reply) if reply.status().is_success() => return accepted(reply.body(), count),
                 Ok(reply) => {
                     let cause = format!("it answered {}", reply.status());
@@ -97,4 +98,22 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let until_date =
         || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
     text.parse().ok().map(Duration::from_secs).or_else(until_date)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_batch_is_tried_for_a_minute() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/", silent.local_addr().unwrap());
+        let (origin, target) = Origin::split(&url).unwrap();
+        let (collector, started) =
+            (Collector::new(origin, target, HeaderMap::new()), Instant::now());
+        let result = collector.unwrap().send(Bytes::new(), 7).await;
+        assert!(matches!(result, Err(Rejected { count: 7, .. })));
+        // The last try may begin at the minute's end.
+        assert!((60..=70).contains(&started.elapsed().as_secs()));
+    }
 }
