@@ -14,6 +14,14 @@ pub const QUICK: u64 = 16 << 10;
 static SMALL_TURNS: Semaphore = Semaphore::const_new(2);
 static LARGE_TURNS: Semaphore = Semaphore::const_new(1);
 
+/// Runs `work` on `size` bytes at once if they are few, and otherwise as [`offload`] does.
+pub async fn offload_if_large<T: Send + 'static>(
+    size: usize,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    if size as u64 <= QUICK { Ok(work()) } else { offload(size as u64, work).await }
+}
+
 /// Runs `work` on `size` bytes on another thread, in its turn.
 pub async fn offload<T: Send + 'static>(
     size: u64,
@@ -28,4 +36,16 @@ pub async fn offload<T: Send + 'static>(
         work()
     });
     Ok(running.await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_large_body_waits_a_minute_for_a_parser() {
+        let (_busy, started) = (LARGE_TURNS.acquire().await, tokio::time::Instant::now());
+        assert!(offload(SMALL + 1, || ()).await.is_err());
+        assert_eq!(started.elapsed().as_secs(), 60);
+    }
 }

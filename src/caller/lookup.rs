@@ -13,6 +13,7 @@ use super::CallerError;
 use crate::{
     base::{
         digest::{Digest, Hasher},
+        offload::offload_if_large,
         sync::{SingleFlight, lock},
     },
     policy::{CallerLookup, FieldPath, Policy, scalar_text, select},
@@ -91,10 +92,14 @@ impl CallerCache {
                 Err(CallerError::Denied(Box::new(reply)))
             }
             status if !status.is_success() => Err(failed(format!("it answered {status}"))),
-            _ => (select(reply.body(), lookup.select.as_ref()).found())
-                .and_then(|it| scalar_text(&it))
-                .map(Arc::from)
-                .ok_or_else(|| failed("`select` finds no string or number in its reply".into())),
+            _ => {
+                let (body, path) = (reply.into_body(), lookup.select.clone());
+                let reading = offload_if_large(body.len(), move || {
+                    scalar_text(&select(&body, path.as_ref()).found()?).map(Arc::from)
+                });
+                (reading.await.map_err(|error| failed(error.to_string()))?)
+                    .ok_or_else(|| failed("`select` finds no string or number in its reply".into()))
+            }
         }
     }
 }

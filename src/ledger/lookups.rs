@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
 use super::{Ledger, RecordId, Versioned, references};
 use crate::{
-    base::offload::{QUICK, offload},
+    base::offload::offload_if_large,
     policy::Policy,
     record::{Answer, Event, LookupResult, Next, Record, Reference},
     request::{Question, ReferenceLink, WhoMaySee},
@@ -21,15 +21,10 @@ pub async fn ask(
     question: &Question,
     time_limit: Duration,
 ) -> LookupResult {
-    match upstream::ask(upstream, &question.request, time_limit).await {
-        Ok(reply) if reply.body().len() as u64 > QUICK => {
-            let (size, question) = (reply.body().len() as u64, question.clone());
-            let reading =
-                offload(size, move || LookupResult::of(&question, Ok::<_, String>(reply)));
-            reading.await.unwrap_or_else(|error| LookupResult::Unclear(error.to_string()))
-        }
-        reply => LookupResult::of(question, reply),
-    }
+    let reply = upstream::ask(upstream, &question.request, time_limit).await;
+    let (size, question) = (reply.as_ref().map_or(0, |it| it.body().len()), question.clone());
+    let reading = offload_if_large(size, move || LookupResult::of(&question, reply));
+    reading.await.unwrap_or_else(|error| LookupResult::Unclear(error.to_string()))
 }
 
 pub fn answer_of(policy: &Policy, json: Bytes) -> Answer {
