@@ -23,6 +23,7 @@ use crate::{
 
 /// The most recent processes that one value remembers.
 const MAX_WRITERS: usize = 1000;
+/// Of one value, as it is stored.
 const MAX_SIZE: usize = 2 << 20;
 
 pub trait Sum: Default + Serialize + DeserializeOwned + Send + Sync + 'static {
@@ -128,7 +129,7 @@ impl<S: Store, T: Sum> Tally<S, T> {
                 let open = |document| Shard::<T>::open(document, &ledger.sealer, at.1);
                 let shard = found.as_ref().map(|it| open(&it.value)).unwrap_or_default();
                 let sealer = if T::IS_PRIVATE { &ledger.sealer } else { &Sealer::new(&[]) };
-                Some(Document::new(&shard.with(batch, &sum)?, sealer, at.1, Some(ttl), None))
+                Some(Document::compressed(&shard.with(batch, &sum)?, sealer, at.1, ttl))
             });
             let Some(next) = next.await? else { return Ok(()) };
             let (_, put) = self.ledger.prepare(next);

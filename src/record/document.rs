@@ -33,6 +33,17 @@ impl Document {
         Self { payload, ttl_remaining: ttl, due }
     }
 
+    /// For one that may be large.
+    pub fn compressed(
+        content: &impl Serialize,
+        sealer: &Sealer,
+        id: RecordId,
+        ttl: Duration,
+    ) -> Self {
+        let payload = sealer.pack(id, &serde_json::to_vec(content).unwrap_or_default());
+        Self { payload, ttl_remaining: Some(ttl), due: None }
+    }
+
     pub fn open<T: DeserializeOwned>(
         &self,
         sealer: &Sealer,

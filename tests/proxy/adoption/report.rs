@@ -213,21 +213,49 @@ fn no_value_is_kept() {
     assert!(!report.to_string().contains("hush"), "{report}");
 }
 
+fn to_endpoint(proxy: &Proxy, number: usize) -> Request {
+    let letters = [1, 26, 676].map(|it| char::from(b'a' + (number / it % 26) as u8));
+    proxy.keyless().to(&format!("POST /{}", String::from_iter(letters)))
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn a_shared_store_takes_the_most_endpoints_with_a_browser_s_cookies() {
+    let scene = Scene::redis();
+    let proxy = observing(&scene);
+    let cookies = String::from_iter((0..16).map(|number| format!("shop_setting_{number}=1; ")));
+    (0..1000).for_each(|number| _ = to_endpoint(&proxy, number).header("Cookie", &cookies).send());
+    let report = report(&scene, &proxy);
+    assert_eq!(report["endpoints"].as_array().unwrap().len(), 1000);
+    assert!(report.to_string().len() > 2 << 20);
+}
+
 #[test]
 fn the_number_of_endpoints_is_bounded() {
     let scene = Scene::embedded();
     let proxy = observing(&scene);
-    let letters =
-        |number: usize| [1, 26, 676].map(|it| char::from(b'a' + (number / it % 26) as u8));
-    for number in 0..1100 {
-        proxy.keyless().to(&format!("POST /{}", String::from_iter(letters(number)))).send();
-    }
+    (0..1100).for_each(|number| _ = to_endpoint(&proxy, number).send());
     (0..2).for_each(|_| _ = proxy.keyless().send());
     let report = report(&scene, &proxy);
     assert_eq!(report["endpoints"].as_array().unwrap().len(), 1000);
     assert_endpoint(&report, "POST /orders", json!({ "repeats": 1 }));
     let (table, _) = succeeded(proxy.cli(&["report"]));
     assert_says(&table, &["984 more endpoints had no repeats", "101 writes to further endpoints"]);
+}
+
+#[test]
+fn a_body_is_compared_by_meaning_up_to_256_kib() {
+    let scene = Scene::embedded();
+    let proxy = observing(&scene);
+    for (path, size) in [("/small", 256 << 10), ("/large", (256 << 10) + 1)] {
+        let spaces = " ".repeat(size - 2);
+        for body in [spaces.clone() + "{}", "{}".to_owned() + &spaces, "{}".to_owned() + &spaces] {
+            proxy.request(&format!("POST {path}")).json(body).send().assert_fresh(201);
+        }
+    }
+    let report = report(&scene, &proxy);
+    assert_endpoint(&report, "POST /small", json!({ "repeats": 2 }));
+    assert_endpoint(&report, "POST /large", json!({ "repeats": 1 }));
 }
 
 #[test]

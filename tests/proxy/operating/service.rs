@@ -32,6 +32,16 @@ fn keys(redis: &Redis, pattern: &str) -> Vec<String> {
     redis.run(&["KEYS", pattern])
 }
 
+/// The value of a key, decompressed if it can be.
+fn unpacked(redis: &Redis, key: &str) -> Vec<u8> {
+    const TABLES: &[u8] = include_bytes!("../../../src/record/dictionary.tables");
+    const TEXT: &[u8] = include_bytes!("../../../src/record/dictionary.txt");
+    let value = redis.run::<Option<Vec<u8>>>(&["GET", key]).unwrap_or_default();
+    let Some(frame) = memchr::memmem::find(&value, b"\x28\xb5\x2f\xfd") else { return value };
+    let mut reader = zstd::bulk::Decompressor::with_dictionary(&[TABLES, TEXT].concat()).unwrap();
+    reader.decompress(&value[frame..], 1 << 20).unwrap()
+}
+
 on_both_stores! {
     fn a_revision_changes_with_the_attempt_the_state_and_the_checkpoint(scene) {
         let proxy = guard(scene, "recovery.checkpoints = true");
@@ -181,10 +191,7 @@ fn the_stored_report_expires_has_no_values_and_obeys_both_keys() {
         report(&proxy, 1);
         addresses.push(keys(redis, "*:o:*"));
         let all = [keys(redis, "*:o:*"), keys(redis, "*:c:*")].concat();
-        let values = Vec::from_iter(
-            all.iter()
-                .map(|it| (it, redis.run::<Option<Vec<u8>>>(&["GET", it]).unwrap_or_default())),
-        );
+        let values = Vec::from_iter(all.iter().map(|it| (it, unpacked(redis, it))));
         let with =
             |text| Vec::from_iter(values.iter().filter(|it| contains(&it.1, text)).map(|it| it.0));
         assert_eq!(
@@ -194,7 +201,8 @@ fn the_stored_report_expires_has_no_values_and_obeys_both_keys() {
         [with("/cards"), with("series")]
             .concat()
             .iter()
-            .for_each(|it| assert!(redis.run::<i64>(&["TTL", it]) > 0));
+            .for_each(|it| assert!((1..=7 * 86_400).contains(&redis.run::<i64>(&["TTL", it]))));
+        assert!(with("/cards").iter().all(|it| redis.run::<i64>(&["TTL", it]) > 6 * 86_400 - 60));
     }
     assert!(
         addresses[0].len() == 1 && addresses[0] == addresses[1] && addresses[0] != addresses[2]
@@ -206,10 +214,14 @@ fn the_stored_report_expires_has_no_values_and_obeys_both_keys() {
 fn the_store_lets_nobody_test_guesses_at_an_observed_password() {
     let scene = Scene::redis();
     let proxy = scene.patient(OBSERVE);
-    for _ in 0..2 {
-        proxy.keyless().to("POST /login").json(r#"{"user": "ann", "Password": "hush"}"#).send();
+    let (login, body) = (proxy.request("POST /login"), r#"{"user": "ann", "Password": "hush"}"#);
+    let encoded =
+        login.clone().body("application/json", gzip(body)).header("Content-Encoding", "gzip");
+    for request in [login.json(body), encoded.to("POST /session")] {
+        (0..2).for_each(|_| _ = request.send());
     }
-    assert_eq!(report(&proxy, 2)["endpoints"][0]["repeats"], 1);
+    let endpoints = &report(&proxy, 4)["endpoints"];
+    assert_eq!([&endpoints[0]["repeats"], &endpoints[1]["repeats"]], [1, 1]);
     assert!(keys(scene.redis.as_ref().unwrap(), "*:o:*").is_empty());
 }
 
