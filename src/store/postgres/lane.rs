@@ -39,8 +39,6 @@ pub struct Lane(mpsc::Sender<Job>);
 pub struct Worker {
     pub pool: Arc<Pool>,
     pub need: Need,
-    /// How long its statements may run, if not as long as usual.
-    pub limit: Option<Duration>,
 }
 
 struct Job {
@@ -119,7 +117,10 @@ impl Worker {
                         .for_each(|((_, to), found)| _ = to.send(Ok(found)));
                 }
                 // What the server refused may be one operation, and the rest can do without it.
-                Err(failure) if failure.spares_connection() && part.len() > 1 => {
+                // Walks have had their time.
+                Err(failure)
+                    if failure.spares_connection() && part.len() > 1 && self.need != Need::Walk =>
+                {
                     let half = part.split_off(part.len() / 2);
                     parts.extend([half, part]);
                 }
@@ -148,7 +149,7 @@ impl Worker {
         let server = &self.pool.server;
         let operations: Vec<_> = batch.iter().map(|(operation, _)| operation).collect();
         // One row that somebody keeps locked must leave time for the rest of its batch.
-        let running = batch::run(connection, &operations, server.timeout / 4, self.limit);
+        let running = batch::run(connection, &operations, server.timeout / 4, connection.limit());
         let result = tokio::select! {
             biased;
             result = running => result,
@@ -179,7 +180,7 @@ impl Worker {
 
     /// A batch gets no [`GRACE`] on a connection that is to be replaced: its server may never commit again.
     async fn out_of_patience(&self, connection: &Lease) {
-        sleep(self.limit.unwrap_or(self.pool.server.timeout)).await;
+        sleep(connection.limit().unwrap_or(self.pool.server.timeout)).await;
         let end = Instant::now() + GRACE;
         while self.pool.is_usable(connection) && Instant::now() < end {
             sleep(RECONNECT_PAUSE).await;

@@ -23,7 +23,7 @@ pub use self::target::Target;
 use self::{
     batch::{Found, Kind, Operation},
     lane::{Lane, Worker},
-    pool::{Need, Pool},
+    pool::{Need, Pool, WALK_LIMIT},
     purge::Purge,
     server::Server,
 };
@@ -41,9 +41,6 @@ const SMALL: usize = 32 << 10;
 /// How much of a value an insert brings back. The server sends its reply before it commits, so a
 /// long reply to a proxy that has frozen would keep the whole batch's rows locked.
 const INLINE: usize = 2048;
-
-/// The limit of a statement that may have to walk over millions of dead rows, as a long snapshot keeps.
-const WALK_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Postgres {
     pool: Arc<Pool>,
@@ -66,16 +63,15 @@ impl Postgres {
         let (pool, mut tasks) =
             (Pool::new(Server::new(target, options.timeout, health)), JoinSet::new());
         tasks.spawn(monitor::run(pool.clone()));
-        let mut lane = |count, need, limit| {
-            Lane::start(Worker { pool: pool.clone(), need, limit }, count, &mut tasks)
-        };
+        let mut lane =
+            |count, need| Lane::start(Worker { pool: pool.clone(), need }, count, &mut tasks);
         Self {
             // With two workers, one batch runs while the other waits for the disk.
-            writes: lane(2, Need::Urgent, None),
-            reads: lane(1, Need::Urgent, None),
-            large: lane(2, Need::Urgent, None),
-            chores: lane(1, Need::Chore, None),
-            walks: lane(1, Need::Chore, Some(WALK_LIMIT)),
+            writes: lane(2, Need::Urgent),
+            reads: lane(1, Need::Urgent),
+            large: lane(2, Need::Urgent),
+            chores: lane(1, Need::Chore),
+            walks: lane(1, Need::Walk),
             purge: Purge::default(),
             namespace: options.namespace.clone(),
             pool,

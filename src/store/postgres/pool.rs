@@ -26,6 +26,8 @@ const IDLE_FOR: Duration = Duration::from_secs(10);
 /// After a connection was refused, how long the others must do. Each refusal is in the server's log.
 const MAKE_DO_FOR: Duration = Duration::from_secs(2);
 const LOOK_AGAIN: Duration = Duration::from_millis(25);
+/// The limit of a statement that may have to walk over millions of dead rows, as a long snapshot keeps.
+pub const WALK_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Pool {
     pub server: Server,
@@ -33,6 +35,9 @@ pub struct Pool {
     places: Arc<Semaphore>,
     /// Goes up when all open connections are to be replaced.
     generation: AtomicU64,
+    /// Each open connection has a clone of the first, and each walk one of the second.
+    open: Arc<()>,
+    walks: Arc<()>,
 }
 
 #[derive(Default)]
@@ -49,6 +54,9 @@ struct State {
 pub struct Lease {
     connection: Connection,
     generation: u64,
+    /// Its limit, while it is lent for a walk.
+    walk: Option<(Duration, Arc<()>)>,
+    _open: Arc<()>,
     _place: OwnedSemaphorePermit,
 }
 
@@ -59,16 +67,32 @@ pub enum Need {
     Urgent,
     /// Not for the moments in which an idle proxy's own chores coincide.
     Chore,
+    /// A chore that may be slow.
+    Walk,
 }
 
 impl Pool {
     pub fn new(server: Server) -> Arc<Self> {
         let places = Semaphore::new(MAX).into();
-        Arc::new(Self { server, state: Mutex::default(), places, generation: 0.into() })
+        let (state, generation, open, walks) = Default::default();
+        Arc::new(Self { server, state, places, generation, open, walks })
+    }
+
+    pub async fn take(self: &Arc<Self>, need: Need) -> Result<Lease, Failure> {
+        let lease = self.next(need).await?;
+        Ok(Lease { walk: (need == Need::Walk).then(|| self.begin_walk()), ..lease })
+    }
+
+    /// One that leaves no connection to the writes is kept short. A write waits behind two at most,
+    /// a listing and a purge, and so still has half of its time.
+    fn begin_walk(&self) -> (Duration, Arc<()>) {
+        let walk = self.walks.clone();
+        let leaves_one = Arc::strong_count(&self.open) > Arc::strong_count(&walk);
+        (if leaves_one { WALK_LIMIT } else { WALK_LIMIT.min(self.server.timeout / 4) }, walk)
     }
 
     /// The first connection that comes back or is opened.
-    pub async fn take(self: &Arc<Self>, need: Need) -> Result<Lease, Failure> {
+    async fn next(self: &Arc<Self>, need: Need) -> Result<Lease, Failure> {
         let handed = {
             let mut state = lock(&self.state);
             state.idle.retain(|(lease, _)| self.is_usable(lease));
@@ -109,7 +133,7 @@ impl Pool {
     /// Ends only when there is no hope of a connection.
     async fn open_more(self: &Arc<Self>, need: Need) -> Failure {
         let (started, mut failure) = (Instant::now(), Failure::timeout());
-        let patience = if need == Need::Chore { self.server.timeout / 4 } else { Duration::ZERO };
+        let patience = if need == Need::Urgent { Duration::ZERO } else { self.server.timeout / 4 };
         while started.elapsed() < self.server.connect_limit() {
             let has_waited = started.elapsed() >= patience;
             if let Some(lease) = self.spare(has_waited) {
@@ -151,10 +175,17 @@ impl Pool {
         let generation = self.generation.load(Relaxed);
         let connected = self.server.connect().await;
         lock(&self.state).refused_at = connected.is_err().then(Instant::now);
-        Ok(Lease { connection: connected?, generation, _place })
+        Ok(Lease {
+            connection: connected?,
+            generation,
+            walk: None,
+            _open: self.open.clone(),
+            _place,
+        })
     }
 
     pub fn give_back(&self, mut lease: Lease) {
+        lease.walk = None;
         let mut state = lock(&self.state);
         if !self.is_usable(&lease) {
             return;
@@ -194,6 +225,13 @@ impl Pool {
 impl State {
     fn was_refused(&self) -> bool {
         self.refused_at.is_some_and(|at| at.elapsed() < MAKE_DO_FOR)
+    }
+}
+
+impl Lease {
+    /// How long its statements may run, if not as long as usual.
+    pub fn limit(&self) -> Option<Duration> {
+        self.walk.as_ref().map(|(limit, _)| *limit)
     }
 }
 

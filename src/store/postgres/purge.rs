@@ -9,9 +9,8 @@ use tokio::time::{Instant, timeout};
 use tokio_postgres::types::Type;
 
 use super::{
-    WALK_LIMIT,
     failure::Failure,
-    pool::{Need, Pool},
+    pool::{Need, Pool, WALK_LIMIT},
 };
 use crate::{base::sync::lock, store::REST_PER_WALK, telemetry::warn_throttled};
 
@@ -66,11 +65,11 @@ impl Purge {
 }
 
 async fn step(pool: &Arc<Pool>, from: [Option<i64>; 2]) -> Result<[Option<i64>; 2], Failure> {
-    let connection = pool.take(Need::Chore).await?;
+    let connection = pool.take(Need::Walk).await?;
     let arguments =
         [(&STEP as _, Type::INT8), (&from[0] as _, Type::INT8), (&from[1] as _, Type::INT8)];
     let purging =
-        connection.run(Some(WALK_LIMIT), connection.client.query_typed_one(PURGE, &arguments));
+        connection.run(connection.limit(), connection.client.query_typed_one(PURGE, &arguments));
     let row = tokio::select! {
         row = timeout(WALK_LIMIT + Duration::from_secs(1), purging) => row.ok(),
         () = pool.server.falls_silent() => None,

@@ -183,20 +183,54 @@ fn any_default_isolation_level_and_options_work_with_and_without_a_pooler() {
     assert_eq!(server.sql(schemas), "it's ours");
 }
 
+/// Has each operation of a batch run `statement` first, and each purge of a row run `on_purge`.
+fn make_tables(server: &Postgres, statement: &str, on_purge: &str) {
+    let schema = include_str!("../../../src/store/postgres/schema.sql");
+    server.sql_as("app", &schema.replace("CASE op.kind", &format!("{statement}; CASE op.kind")));
+    server.sql_as(
+        "app",
+        &format!(
+            "CREATE FUNCTION hook() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {on_purge}; RETURN old; END $$;
+             CREATE TRIGGER hook BEFORE DELETE ON idemproxy_entries FOR EACH ROW EXECUTE FUNCTION hook();
+             INSERT INTO idemproxy_entries VALUES ('old', 1, NULL, '')"
+        ),
+    );
+}
+
+/// A listing from an index's start never ends, and nor does a purge.
+fn make_walks_endless(server: &Postgres) {
+    let sleep = "PERFORM pg_sleep(3600)";
+    make_tables(server, &format!("{sleep} WHERE op.kind = 'list' AND op.due = 0"), sleep);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL; tests/run installs it"]
+fn each_statement_has_its_timeout_on_the_server() {
+    for (timeout, usual) in [("1s", "1500ms"), ("7s", "7s")] {
+        let (server, scene) = shared("");
+        server.sql_as("app", "CREATE TABLE seen (kind text, timeout text)");
+        let note =
+            |kind| format!("INSERT INTO seen SELECT {kind}, current_setting('statement_timeout')");
+        let kind = "op.kind || CASE WHEN op.kind = 'list' AND op.due = 0 THEN ' all' ELSE '' END";
+        // A purge may come before there is a second connection, and is then undone.
+        let on_purge =
+            "IF current_setting('statement_timeout') <> '30s' THEN RAISE 'short'; END IF";
+        make_tables(&server, &note(kind), &format!("{on_purge}; {}", note("'purge'")));
+        let proxy = scene.proxy(&format!("store.timeout = '{timeout}'"));
+        assert_guards(&proxy, "k");
+        let expected = ["insert", "swap"].map(|kind| (kind, usual));
+        for (kind, timeout) in expected.into_iter().chain([("list all", "30s"), ("purge", "30s")]) {
+            let query = format!("SELECT FROM seen WHERE kind = '{kind}' AND timeout = '{timeout}'");
+            until(&query, || server.sql_as("app", &format!("SELECT EXISTS ({query})")) == "t");
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs PostgreSQL; tests/run installs it"]
 fn endless_walks_over_dead_rows_delay_neither_replays_nor_the_noticing_of_a_crash() {
     let (server, scene) = shared("");
-    // A listing from an index's start never ends, and nor does a purge.
-    let schema = include_str!("../../../src/store/postgres/schema.sql");
-    let slow = "WHEN 'list' THEN PERFORM pg_sleep(3600) WHERE op.due = 0;";
-    server.sql_as("app", &schema.replace("WHEN 'list' THEN", slow));
-    server.sql_as(
-        "app",
-        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(3600); END';
-         CREATE TRIGGER slow BEFORE DELETE ON idemproxy_entries FOR EACH ROW EXECUTE FUNCTION slow();
-         INSERT INTO idemproxy_entries VALUES ('old', 1, NULL, '')",
-    );
+    make_walks_endless(&server);
     let living = scene.patient("");
     let first = assert_guards(&living, "k");
     until("both", || count(&server, "wait_event = 'PgSleep'") == 2);
@@ -207,4 +241,18 @@ fn endless_walks_over_dead_rows_delay_neither_replays_nor_the_noticing_of_a_cras
     doomed.kill();
     await_metric(&living, "records_held", 1);
     living.post("k").send().assert_replays(&first);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL; tests/run installs it"]
+fn endless_walks_never_keep_the_last_connection_from_a_write() {
+    at_once(2, |index| {
+        let ((server, scene), allowed) = (shared(""), index + 1);
+        make_walks_endless(&server);
+        server.sql(&format!("ALTER ROLE app CONNECTION LIMIT {allowed}"));
+        let proxy = scene.proxy("store.timeout = '8s'\nstore.lease = '10m'");
+        until("walks to have them all", || count(&server, "wait_event = 'PgSleep'") == allowed);
+        let first = proxy.post("k").send().assert_fresh(201);
+        proxy.post("k").send().assert_replays(&first);
+    });
 }
