@@ -171,7 +171,9 @@ mod tests {
         let memory = Memory::new(32 << 20);
         let huge = memory.for_work(1 << 30, 2).await.unwrap();
         assert!(memory.for_work(100 << 10, 2).await.is_ok());
+        let started = tokio::time::Instant::now();
         assert!(memory.for_work(2 << 20, 2).await.is_err());
+        assert_eq!(started.elapsed().as_secs(), 60);
         drop(huge);
         assert!(memory.for_work(2 << 20, 2).await.is_ok());
     }

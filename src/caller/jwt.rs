@@ -149,3 +149,16 @@ impl JwksSource {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_issuer_is_waited_for_five_seconds() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let (url, started) = (format!("http://{}/", silent.local_addr().unwrap()), Instant::now());
+        assert!(JwksSource::read(&url, &mut None).await.is_err());
+        assert_eq!(started.elapsed().as_secs(), 5);
+    }
+}

@@ -5,7 +5,7 @@ mod checkpoint;
 mod erase;
 mod lookup;
 mod notice;
-mod offers;
+pub mod offers;
 mod sweep;
 mod tracker;
 mod upgrade;

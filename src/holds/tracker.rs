@@ -207,4 +207,16 @@ mod tests {
         assert!(!tracker.read(place(1), Seen::Gone));
         assert_eq!(tracker.next_reads(1), [later.id]);
     }
+
+    #[test]
+    fn the_oldest_hundred_thousand_are_tracked_and_a_later_one_once_there_is_room() {
+        let place =
+            |number: u64| Place { due: number, id: RecordId(u128::from(number).to_be_bytes()) };
+        let (mut tracker, last) = (Tracker::default(), place(100_000));
+        tracker.listed(&Vec::from_iter((0..=100_000).map(place)));
+        assert_eq!((tracker.places.len(), tracker.place(last.id)), (100_000, None));
+        tracker.read(place(0), Seen::Gone);
+        tracker.listed(&[last]);
+        assert_eq!(tracker.next_reads(1), [last.id]);
+    }
 }

@@ -101,5 +101,6 @@ mod tests {
         }
         assert!("a.*.b".parse::<FieldPattern>().is_ok());
         assert!("a.*.b".parse::<FieldPath>().is_err());
+        assert_eq!([512, 513].map(|it| "a".repeat(it).parse::<FieldPath>().is_ok()), [true, false]);
     }
 }

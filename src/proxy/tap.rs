@@ -197,3 +197,41 @@ impl Drop for Tap {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        base::memory::Budget,
+        config::{Config, test_routes},
+        request::AddressSpace,
+    };
+
+    #[tokio::test]
+    async fn behind_128_bodies_that_wait_for_a_parser_the_bytes_are_compared() {
+        let survey = Survey::new(Config::probes().unwrap(), &AddressSpace::default(), false);
+        let (survey, routes) = (Arc::new(survey), test_routes("defaults.mode = 'observe'"));
+        // None is parsed until this task yields. Each is spelled in its own way, but for the last.
+        for spaces in (0..130).chain([129]) {
+            let request = Request::post("/orders").header("content-type", "application/json");
+            let (head, ()) = request.body(()).unwrap().into_parts();
+            let bytes = Vec::from(format!("{{}}{}", " ".repeat(4000 + spaces)));
+            let (route, size) = (routes.default.clone(), bytes.len() as u64);
+            let room = Budget::new(0).allowance();
+            drop(Tap {
+                survey: survey.clone(),
+                request: routes.select(head.method.clone(), (&head).into()).zip(Some(head)),
+                copy: Arc::new(
+                    Copy { route, bytes, room, hasher: None, size, has_ended: true }.into(),
+                ),
+                size: None,
+                started: Instant::now(),
+                status: Some(StatusCode::CREATED),
+            });
+        }
+        let counts = || survey.report().endpoints.pop().map(|it| (it.writes, it.repeats));
+        assert_eq!(counts(), Some((3, 1)));
+        drop(PLACES.acquire_many(128).await);
+        assert_eq!(counts(), Some((131, 1 + 127)));
+    }
+}

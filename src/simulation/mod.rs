@@ -9,6 +9,7 @@ mod claims;
 mod clicks;
 mod clients;
 mod failover;
+mod limits;
 mod operator;
 mod reads;
 mod store;

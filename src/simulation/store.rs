@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use super::world::Process;
@@ -18,7 +19,9 @@ use crate::{
     },
     ledger::{Item, address},
     record::{Record, RecordStatus},
-    store::{Address, Entry, Listed, Page, Place, Put, Query, Space, Store, StoreError},
+    store::{
+        Address, Entry, INDEX_PAGE, Listed, Page, Place, Put, Query, Space, Store, StoreError,
+    },
 };
 
 #[derive(Default)]
@@ -42,6 +45,8 @@ pub struct Data {
     pub edited: BTreeMap<Address, usize>,
     /// How many operations have been reported as failed.
     pub failures: usize,
+    /// Makes the next operation time out, and land that much later.
+    pub next_delay: Option<Duration>,
 }
 
 impl Data {
@@ -102,7 +107,12 @@ impl Process {
         let lost = || Err(StoreError::MaybeApplied("no reply".into()));
         self.step().await;
         let is_cut_off = *lock(&self.cut_off_until) > Instant::now();
+        let delay = world.state().data.next_delay.take();
         let result = match world.fault(1, 8) {
+            _ if let Some(delay) = delay => {
+                tokio::spawn(sleep(delay).map(move |()| _ = apply()));
+                lost()
+            }
             _ if is_cut_off => {
                 sleep(world.up_to(1_000)).await;
                 lost()
@@ -121,11 +131,7 @@ impl Process {
             Some(kind @ (4 | 5)) => {
                 let result = if kind == 4 { lost() } else { Ok(apply()) };
                 world.state().data.doubled.extend(result.is_ok().then_some(at));
-                let late = sleep(world.up_to(20_000));
-                tokio::spawn(async move {
-                    late.await;
-                    apply();
-                });
+                tokio::spawn(sleep(world.up_to(20_000)).map(move |()| _ = apply()));
                 result
             }
             Some(_) => {
@@ -254,6 +260,7 @@ impl Store for Process {
             };
             let mut places: Vec<_> = places.filter(is_wanted).collect();
             places.sort();
+            places.truncate(INDEX_PAGE);
             Listed { places, shard_error: None }
         };
         self.operate("list", Address(space, RecordId([0; 16])), list).await
@@ -265,11 +272,11 @@ impl Store for Process {
         id: Option<RecordId>,
         due: RangeInclusive<u64>,
     ) -> Result<(), StoreError> {
-        let at = Address(space, id.unwrap());
+        let is_meant = move |at: &Address| at.0 == space && id.is_none_or(|id| id == at.1);
         let unlist = move |data: &mut Data, _| {
-            data.index.retain(|it, place| *it != at || !due.contains(place))
+            data.index.retain(|at, place| !is_meant(at) || !due.contains(place))
         };
-        self.operate("unlist", at, unlist).await
+        self.operate("unlist", Address(space, id.unwrap_or(RecordId([0; 16]))), unlist).await
     }
 
     async fn scan(&self, _: Option<String>) -> Result<Page, StoreError> {

@@ -11,8 +11,13 @@ use super::{
     world::{Process, World},
 };
 use crate::{
-    ledger::tally::{Sum, Tally},
+    fleet::Totals,
+    ledger::{
+        Environment,
+        tally::{Sum, Tally},
+    },
     record::DAY,
+    telemetry::Metrics,
 };
 
 #[derive(Default, Deserialize, Serialize)]
@@ -88,6 +93,55 @@ fn five_hundred_replicas_flush_at_once_and_old_days_go() {
         let data = std::mem::take(&mut world.state().data);
         assert_eq!(data.values.len(), 16);
         assert!(data.values.keys().all(|at| data.get(*at, world.date()).is_none()));
+        world.finish();
+    });
+}
+
+#[test]
+fn a_value_takes_2_mib_and_past_that_keeps_what_it_has() {
+    #[derive(Default, Deserialize, Serialize)]
+    struct Names(Vec<String>);
+
+    impl Sum for Names {
+        const NAME: &str = "names";
+        const DAYS: u64 = 1;
+        const SHARDS: u64 = 1;
+
+        fn add(&mut self, other: &Self) {
+            self.0.extend_from_slice(&other.0);
+        }
+    }
+
+    run_paused(async {
+        let world = World::calm(Duration::from_secs(20_000 * DAY), 2);
+        let replica = world.replica();
+        let tally = Tally::new(replica.holds.ledger.clone());
+        // Each takes a little over its 16 random bytes, once it is compressed.
+        for (more, stored) in [(100_000, 100_000), (32_000, 100_000), (1, 100_001)] {
+            tally.add(Names((0..more).map(|_| hex::encode(replica.process.random())).collect()));
+            tally.flush().await.unwrap();
+            assert_eq!(tally.fold(0, |sum, _, it| *sum += it.0.len()).await.unwrap(), stored);
+        }
+        world.finish();
+    });
+}
+
+#[test]
+fn totals_reach_the_store_within_five_seconds_and_stay_for_30_days() {
+    run_paused(async {
+        let world = World::calm(Duration::from_secs(20_000 * DAY), 2);
+        let metrics = [(); 2].map(|()| Arc::new(Metrics::new().unwrap()));
+        let [writer, reader] = metrics
+            .clone()
+            .map(|it| Arc::new(Totals::new(world.replica().holds.ledger.clone(), it)));
+        let writing = tokio::spawn(writer.run());
+        sleep(Duration::from_millis(1)).await;
+        metrics[0].requests.with_label_values(&["route", "stored"]).inc();
+        for (seconds, rows) in [(5, 1), (30 * DAY - 6, 1), (1, 0)] {
+            sleep(Duration::from_secs(seconds)).await;
+            writing.abort();
+            assert_eq!(reader.read().await.unwrap().len(), rows);
+        }
         world.finish();
     });
 }

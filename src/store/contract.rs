@@ -8,8 +8,12 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use tempfile::TempDir;
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    task::{JoinSet, coop::unconstrained},
+    time::sleep,
+};
 
 use self::postgres_server::Postgres;
 use super::*;
@@ -86,6 +90,25 @@ on_each_store! {
         }
         let (inserted, swapped): (Vec<_>, Vec<_>) = racers.join_all().await.into_iter().unzip();
         assert_eq!([inserted, swapped].map(|wins| wins.iter().filter(|&&won| won).count()), [1, 1]);
+    }
+
+    async fn behind_16384_operations_the_next_is_refused_at_once(place) {
+        let (store, mut waiting) = (place.open("a"), Vec::new());
+        store.insert(at(0), put("value", None)).await.unwrap();
+        // Only the embedded store works on while this task does not yield, and a lock stops it.
+        let lock = place.url.ends_with(".db").then(|| rusqlite::Connection::open(&place.url).unwrap());
+        lock.iter().for_each(|db| db.execute_batch("BEGIN IMMEDIATE").unwrap());
+        let refusal = (1..20_000).find_map(|number| {
+            let mut insert = Box::pin(unconstrained(store.insert(at(number), put("value", None))));
+            let result = (&mut insert).now_or_never();
+            waiting.extend(result.is_none().then_some(insert));
+            result
+        });
+        assert!(matches!(refusal, Some(Err(StoreError::NotApplied(_)))), "{refusal:?}");
+        // It may have begun a batch.
+        assert!((16_384..=16_384 + 512).contains(&waiting.len()), "{}", waiting.len());
+        drop((waiting, lock));
+        until(async || store.insert(at(0), put("other", None)).await.is_ok()).await;
     }
 
     async fn batches_that_cross_do_not_block_each_other(place) {

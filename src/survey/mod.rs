@@ -149,11 +149,9 @@ mod tests {
     use crate::config::{Config, test_routes};
 
     /// Notes writes to `/orders`, each as its body, the second in which it came and its status.
-    fn survey(writes: impl IntoIterator<Item = (usize, u64, u16)>) -> Survey {
-        let (survey, routes) = (
-            Survey::new(Config::probes().unwrap(), &AddressSpace::default(), false),
-            test_routes(""),
-        );
+    fn survey(is_shared: bool, writes: impl IntoIterator<Item = (usize, u64, u16)>) -> Survey {
+        let survey = Survey::new(Config::probes().unwrap(), &AddressSpace::default(), is_shared);
+        let routes = test_routes("");
         for (body, second, status) in writes {
             let started = survey.started.0 + Duration::from_secs(second);
             let (head, ()) = http::Request::post("/orders").body(()).unwrap().into_parts();
@@ -174,7 +172,7 @@ mod tests {
     #[test]
     fn a_retry_may_be_noted_before_the_try_that_it_follows() {
         for writes in [[(1, 0, 500), (1, 5, 201)], [(1, 5, 201), (1, 0, 500)]] {
-            let it = &survey(writes).report().endpoints[0];
+            let it = &survey(false, writes).report().endpoints[0];
             assert_eq!((it.after_failure, it.while_running, it.median_gap_ms), (1, 0, Some(5000)));
         }
     }
@@ -182,14 +180,21 @@ mod tests {
     #[test]
     fn a_keyless_repeat_comes_within_ten_minutes_and_a_slow_one_may_be_meant() {
         let writes = (0..3).flat_map(|body| [0, 600, 1201].map(|second| (body, second, 201)));
-        let it = &survey(writes).report().endpoints[0];
+        let it = &survey(false, writes).report().endpoints[0];
         assert_eq!((it.repeats, it.verdict), (3, Verdict::Unclear));
     }
 
     #[test]
     fn only_the_latest_writes_are_remembered() {
-        let survey = survey((0..=MAX_REMEMBERED).chain([1, 0]).map(|body| (body, 0, 201)));
-        assert_eq!(lock(&survey.state).recent.len(), MAX_REMEMBERED);
+        let survey = survey(false, (0..=50_000).chain([1, 0]).map(|body| (body, 0, 201)));
+        assert_eq!(lock(&survey.state).recent.len(), 50_000);
         assert_eq!(survey.report().endpoints[0].repeats, 1);
+    }
+
+    #[test]
+    fn behind_2048_writes_that_wait_for_the_store_this_replica_compares_them() {
+        let survey = survey(true, (0..=2048).chain([2048]).map(|body| (body, 0, 201)));
+        let it = &survey.report().endpoints[0];
+        assert_eq!((survey.take_waiting().len(), it.writes, it.repeats), (2048, 2, 1));
     }
 }

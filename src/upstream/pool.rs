@@ -253,3 +253,22 @@ impl Drop for AnswerBody {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn connecting_takes_ten_seconds_at_most() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let origin: Origin = format!("https://{}", silent.local_addr().unwrap()).parse().unwrap();
+        for (timeout, seconds) in [(3, 3), (30, 10)] {
+            let options = Options::occasional(Duration::from_secs(timeout));
+            let (pool, started) =
+                (Pool::new(origin.clone(), options, None).unwrap(), Instant::now());
+            let result = pool.connect(Purpose::default()).await;
+            assert!(matches!(result, Err(UpstreamError::NotSent(_))));
+            assert_eq!(started.elapsed().as_secs(), seconds);
+        }
+    }
+}

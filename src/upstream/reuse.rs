@@ -121,3 +121,32 @@ async fn close_stale(idle: Weak<Idle>, timeout: Duration) {
         sleep((timeout / 2).max(Duration::from_millis(10))).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{DuplexStream, duplex};
+
+    use super::*;
+
+    /// Returns the upstream's end of it.
+    async fn put_new(idle: &Arc<Idle>) -> DuplexStream {
+        let (near, far) = duplex(64);
+        idle.put(Instant::now(), Connection::new(near, Arc::default()).await.unwrap());
+        far
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn once_one_has_stayed_open_for_100_ms_2048_are_kept() {
+        for (open_for, kept) in [(99, 0), (101, 2048)] {
+            let (idle, mut ends) = (Idle::new(Duration::from_secs(60)), Vec::new());
+            let first = put_new(&idle).await;
+            sleep(Duration::from_millis(open_for)).await;
+            drop(first);
+            sleep(Duration::from_millis(10)).await;
+            for _ in 0..2100 {
+                ends.push(put_new(&idle).await);
+            }
+            assert_eq!(lock(&idle.connections).len(), kept);
+        }
+    }
+}

@@ -224,3 +224,20 @@ impl Receiver<'_> {
         self.room = None;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_eighth_of_the_memory_takes_bodies_from_16_kib_to_1_mib() {
+        const MIB: usize = 1 << 20;
+        let spool = Spool::new(&std::env::temp_dir(), u64::MAX, Memory::new(16 << 20));
+        let bodies = [MIB + 1, MIB, MIB, 16 << 10, (16 << 10) + 1]
+            .map(|size| spool.fill(&vec![0; size][..], u64::MAX).unwrap());
+        assert_eq!(
+            bodies.each_ref().map(|it| it.file.is_some()),
+            [true, false, false, false, true]
+        );
+    }
+}

@@ -1,5 +1,6 @@
 mod golden;
 mod graphql;
+mod limits;
 mod outline;
 mod properties;
 mod wrapped;

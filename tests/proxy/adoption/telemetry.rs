@@ -1,6 +1,7 @@
 //! Spans, and the metrics of the build, the certificate and statuses.
 
 use std::{
+    collections::HashSet,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -91,6 +92,22 @@ fn a_failing_collector_costs_only_its_spans() {
     proxy.post("k").send().assert_replays(&first);
     collector.release();
     until("the count", || proxy.metric("idemproxy_spans_dropped_total") == 2.0);
+}
+
+#[test]
+fn heavy_8192_spans_wait_for_the_collector() {
+    let (_alone, scene, collector) = (heavy(), Scene::embedded(), Upstream::start());
+    collector.hold();
+    let proxy = traced(&scene, &collector, "log.calls = false\ndefaults.key.required = true");
+    let write = || _ = proxy.keyless().send().assert_error(400, "key_required");
+    write();
+    until("the export", || !collector.writes().is_empty());
+    at_once(8, |_| (0..1025).for_each(|_| write()));
+    await_metric(&proxy, "spans_dropped_total", 8);
+    collector.release();
+    let ids =
+        || HashSet::<_>::from_iter(spans(&collector).iter().map(|it| it["spanId"].to_string()));
+    until("the rest", || ids().len() == 1 + 8192);
 }
 
 #[test]

@@ -228,13 +228,13 @@ fn a_head_that_cannot_be_read_is_counted_with_its_cause() {
     let scene = &Scene::embedded();
     let proxy = guard(scene, "");
     let get = || proxy.request("GET /");
-    let many_lines = (0..101).fold(get(), |request, line| request.another("X", line));
+    let with_lines = |count| (1..count).fold(get(), |request, line| request.another("X", line));
     for (request, status, cause, count) in [
         (proxy.request("GET /a?b=\"c\""), 400, "malformed", 1),
         (get().header("Bad Name", 1), 400, "malformed", 2),
         (get().header("X", "x".repeat(64 << 10)), 431, "too_large", 1),
         (get().header("X", "x".repeat(100_000)), 431, "too_large", 2),
-        (many_lines, 431, "too_large", 3),
+        (with_lines(101), 431, "too_large", 3),
     ] {
         // Closing with some of the head unread may reset the connection before the answer is read.
         assert!(request.try_send().ok().is_none_or(|it| it.status == status), "{cause} {count}");
@@ -243,4 +243,5 @@ fn a_head_that_cannot_be_read_is_counted_with_its_cause() {
     proxy.logs("malformed");
     assert!(scene.upstream.calls().is_empty());
     get().header("X", "x".repeat(63 << 10)).send().assert_fresh(201);
+    with_lines(100).send().assert_fresh(201);
 }

@@ -36,7 +36,8 @@ on_both_stores! {
     fn pages_of_records_and_of_history_miss_nothing(scene) {
         let proxy = start(scene, "log.calls = false");
         hold_many(scene, &proxy, 520);
-        assert!(proxy.admin("GET /records?state=unknown").send().json()["next"].is_string());
+        let page = proxy.admin("GET /records?state=unknown").send().json();
+        assert_eq!(page["records"].as_array().unwrap().len(), 500);
         assert_eq!(count(&proxy, "state=unknown"), 520);
         assert_eq!(count(&proxy, "note=write-519"), 1);
         await_metric(&proxy, "records_held", 520);

@@ -1,6 +1,6 @@
-//! `server.max_memory`, and the limits on connections.
+//! `server.max_memory`.
 
-use std::{io::Write, process::Command, sync::Barrier};
+use std::{io::Write, sync::Barrier};
 
 use super::uploads::peak_memory;
 use crate::support::*;
@@ -70,6 +70,18 @@ fn decoded_replays_stay_within_the_budget() {
 }
 
 #[test]
+fn an_answer_of_many_xml_elements_stays_within_the_budget() {
+    let scene = &Scene::embedded();
+    let proxy =
+        start(scene, &format!("{BUDGET}defaults.response.release_if = {{ field = 'r.e' }}"));
+    let body = format!("<r>{}</r>", "<e a=''/>".repeat(460_000));
+    scene.upstream.on(move |_| Reply::bytes(200, &*body).header("Content-Type", "text/xml"));
+    proxy.post("k").send().assert_fresh(200);
+    assert_within_budget(&proxy, 1);
+    assert!(proxy.post("k").send().is_replay());
+}
+
+#[test]
 fn heavy_idle_connections_forget_what_they_carried() {
     let _alone = heavy();
     rlimit::increase_nofile_limit(8192).unwrap();
@@ -85,47 +97,6 @@ fn heavy_idle_connections_forget_what_they_carried() {
     };
     let idle: Vec<_> = (0..3000).map(carry).collect();
     assert_within_budget(&proxy, idle.len());
-}
-
-#[test]
-fn a_client_that_reads_nothing_is_closed() {
-    let scene = Scene::embedded();
-    let upstream = Socket::new();
-    let proxy = scene.patient(&format!(
-        "server.body_timeout = '200ms'\nupstream.url = 'http://127.0.0.1:{}'",
-        upstream.port
-    ));
-    let _client = proxy.request("GET /").send_head().unwrap();
-    let mut line = upstream.accept();
-    line.head();
-    line.say("HTTP/1.1 200 OK\r\n\r\n");
-    line.get_ref().set_write_timeout(Some(PATIENCE)).unwrap();
-    let error = (0..1024).find_map(|_| line.get_mut().write_all(&[0; MIB]).err()).unwrap();
-    assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock);
-}
-
-#[test]
-fn beyond_the_descriptor_limit_clients_wait_and_none_fails() {
-    let scene = Scene::embedded();
-    let proxy = Proxy::new(&scene, &patiently(""));
-    {
-        let mut command = proxy.command.lock().unwrap();
-        let mut limited = Command::new("sh");
-        limited.current_dir(scene.folder());
-        limited
-            .args(["-c", &format!("ulimit -n 128; exec \"$@\" 2>>{}.log", proxy.port), "sh"])
-            .arg(command.get_program())
-            .args(command.get_args());
-        *command = limited;
-    }
-    proxy.start();
-    scene.upstream.hold();
-    std::thread::scope(|scope| {
-        scope.spawn(|| at_once(200, |key| proxy.post(key).send().assert_fresh(201)));
-        proxy.logs("new clients must wait");
-        assert_eq!(proxy.admin("GET /ready").send().status, 200);
-        scene.upstream.release();
-    });
 }
 
 on_both_stores! {

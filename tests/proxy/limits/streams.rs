@@ -1,6 +1,9 @@
 //! Many HTTP/2 streams on few connections.
 
-use std::convert::Infallible;
+use std::{
+    convert::Infallible,
+    io::{Read, Write},
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, future::join_all, stream};
@@ -100,7 +103,49 @@ fn heavy_a_hundred_connections_full_of_uploads_stay_within_the_budget() {
     let uploads = open_uploads(&runtime, &proxy, 100, 16_000);
     until("most uploads to be refused", || ended(&uploads) > 23_900);
     proxy.post("whole").send().assert_fresh(201);
+    assert!(uploads.len() - ended(&uploads) > 1300);
     let peak = peak_memory(&proxy) >> 20;
     println!("{peak} MiB at the peak");
     assert!(peak <= 162, "{peak} MiB");
+}
+
+#[test]
+fn a_connection_offers_256_streams_and_1_mib_of_window_with_128_kib_for_each() {
+    const SETTINGS: u8 = 4;
+    const WINDOW_UPDATE: u8 = 8;
+    const FIRST_WINDOW: u32 = 65_535;
+    let scene = Scene::embedded();
+    let proxy = scene.patient("");
+    let mut stream = std::net::TcpStream::connect(("127.0.0.1", proxy.port)).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
+    let number = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u32::from(byte));
+    let mut next = |kind| loop {
+        let mut head = [0; 9];
+        stream.read_exact(&mut head).unwrap();
+        let mut payload = vec![0; number(&head[..3]) as usize];
+        stream.read_exact(&mut payload).unwrap();
+        if head[3] == kind {
+            return payload;
+        }
+    };
+    let settings = next(SETTINGS);
+    let setting = |id| number(&settings.chunks(6).find(|it| it[1] == id).unwrap()[2..]);
+    assert_eq!([setting(3), setting(4)], [256, 128 << 10]);
+    assert_eq!(FIRST_WINDOW + number(&next(WINDOW_UPDATE)), 1 << 20);
+}
+
+#[test]
+fn a_stream_s_head_has_64_kib() {
+    let (scene, runtime) = (Scene::embedded(), Runtime::new().unwrap());
+    let proxy = scene.patient("");
+    let status = |size| {
+        let request = http::Request::get("http://api.test/").header("x", "x".repeat(size));
+        let mut sender = runtime.block_on(connect(&proxy));
+        runtime
+            .block_on(sender.send_request(request.body(Body::default()).unwrap()))
+            .unwrap()
+            .status()
+    };
+    assert_eq!([63 << 10, 64 << 10].map(status), [201, 431]);
 }

@@ -125,6 +125,21 @@ fn a_spooled_body_has_no_name_and_goes_with_its_client_or_the_proxy() {
 }
 
 #[test]
+fn waiting_bodies_have_an_eighth_of_the_memory_and_the_rest_go_to_the_spool() {
+    let scene = Scene::embedded();
+    let proxy = start(&scene, "server.max_memory = '16MiB'");
+    let body = vec![0; 900 << 10];
+    let uploads = Vec::from_iter((0..6).map(|key| begin(proxy.post(key), &body)));
+    // Which of them give way depends on how their bytes arrive.
+    until("all but 2 MiB to be in files", || {
+        let in_files: u64 = spooled(&scene, &proxy).iter().map(fs::Metadata::len).sum();
+        in_files as usize >= 6 * (body.len() - 1) - 2 * MIB
+    });
+    uploads.into_iter().for_each(|upload| _ = finish(upload, &body).assert_fresh(201));
+    assert!(scene.upstream.writes().iter().all(|write| write.body == body));
+}
+
+#[test]
 fn max_spool_refuses_the_bodies_that_do_not_fit_until_there_is_room() {
     let scene = Scene::embedded();
     let proxy = start(&scene, "server.max_spool = '5MiB'\ndefaults.max_body = '4MiB'");

@@ -88,7 +88,9 @@ fn a_log_that_nobody_reads_stalls_no_request() {
     for _ in 0..1200 {
         proxy.keyless().to(&route).send().assert_error(400, "key_required");
     }
-    assert!(proxy.metric("idemproxy_log_lines_dropped_total") > 0.0);
+    // 8 MiB wait, behind those that are being written.
+    let kept = 1200.0 - proxy.metric("idemproxy_log_lines_dropped_total");
+    assert!((500.0..1050.0).contains(&kept), "{kept}");
     proxy.signal("TERM");
     assert!(proxy.wait().success());
 }

@@ -49,3 +49,17 @@ pub fn by_hash(request: &[u8], hash: &str) -> Option<Vec<u8>> {
     members.insert("query".into(), &hash);
     serde_json::to_vec(&members).ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_ten_thousand_are_remembered() {
+        let note = |number: usize| operation(&number.to_string(), None, Some(Operation::Query));
+        (0..=10_000).for_each(|number| _ = note(number));
+        assert_eq!(lock(&SEEN).len(), 10_000);
+        let recalled = ["0", "10000"].map(|hash| operation(hash, None, None));
+        assert_eq!(recalled, [Operation::Unread, Operation::Query]);
+    }
+}
