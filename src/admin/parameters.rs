@@ -11,19 +11,25 @@ impl Parameters {
     pub fn parse(query: &str, known: &[&str]) -> Result<Self, Problem> {
         let decode =
             |text: &str| percent_encoding::percent_decode_str(&text.replace('+', " ")).collect();
-        let pairs = query
-            .split('&')
-            .filter_map(|pair| pair.split_once('='))
-            .filter(|(_, value)| !value.is_empty());
-        let pairs: Vec<_> = pairs.map(|(name, value)| (name.to_owned(), decode(value))).collect();
-        match pairs.iter().all(|(name, _)| known.contains(&name.as_str())) {
+        let pairs = query.split('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        let pairs: Vec<(_, Vec<u8>)> =
+            pairs.map(|(name, value)| (name.to_owned(), decode(value))).collect();
+        match pairs.iter().all(|(name, value)| value.is_empty() || known.contains(&name.as_str())) {
             true => Ok(Self(pairs)),
             false => Err(bad_request(format!("the parameters are {}", known.join(", ")))),
         }
     }
 
+    /// Even if it is empty.
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(it, _)| it == name)
+    }
+
     pub fn bytes(&self, name: &str) -> Option<&[u8]> {
-        self.0.iter().rfind(|(it, _)| it == name).map(|(_, value)| &value[..])
+        self.0
+            .iter()
+            .rfind(|(it, value)| it == name && !value.is_empty())
+            .map(|(_, value)| &value[..])
     }
 
     pub fn text(&self, name: &str) -> Option<String> {

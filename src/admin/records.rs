@@ -153,10 +153,9 @@ fn parse_id(id: &str) -> Result<RecordId, Problem> {
 }
 
 fn decision(query: &str) -> Result<Decision, Problem> {
-    // A script's unset variable must not turn the check off.
-    let empty_revision =
-        query.split('&').any(|it| matches!(it, "revision" | "revision=")).then(String::new);
     let query = Parameters::parse(query, &["revision", "state", "quiet", "by", "reason"])?;
+    // A script's unset variable must not turn the check off.
+    let revision = query.has("revision").then(|| query.text("revision").unwrap_or_default());
     let only = match (query.state()?, query.get("quiet")?) {
         (None | Some(State::Unknown), Some(true)) => Only::Quiet,
         (Some(State::Unknown), _) => Only::Held,
@@ -166,7 +165,7 @@ fn decision(query: &str) -> Result<Decision, Problem> {
     let author = Author { by: query.text("by"), reason: query.text("reason") };
     match author.by.iter().chain(&author.reason).any(|text| text.chars().count() > MAX_REASON) {
         true => Err(bad_request(format!("by and reason may have {MAX_REASON} characters each"))),
-        false => Ok(Decision { revision: query.text("revision").or(empty_revision), only, author }),
+        false => Ok(Decision { revision, only, author }),
     }
 }
 

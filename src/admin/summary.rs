@@ -78,9 +78,7 @@ impl Summary {
                     .and_then(|id| RawValue::from_string(id.into()).ok()),
                 ..summary
             },
-            Item::Record(record) => {
-                Self { revision: summary.revision, ..Self::of_record(admin, id, &record) }
-            }
+            Item::Record(record) => Self::of_record(admin, id, &record),
         }
     }
 
@@ -97,7 +95,7 @@ impl Summary {
         Self {
             id: id.to_string(),
             state,
-            revision: None,
+            revision: Some(record.revision().to_string()),
             method: Some(method.into()),
             path: Some(path.into()),
             key_digest: Some(meta.key.to_string()),

@@ -57,10 +57,8 @@ pub async fn take_reference(
     link: &ReferenceLink,
     meta: &RecordMeta,
 ) -> Result<Holder, StoreError> {
-    // A resend is held for as long as the route says now.
-    let life = meta.ttl.max(write.policy().hold_ttl).max(write.policy().ttl);
     let taker = Taker {
-        wanted: Reference::undecided(write.id, meta.claim, write.who_may_see, life),
+        wanted: Reference::of(write.id, meta, write.who_may_see, write.policy()),
         link,
         former: &write.former_references,
         resend_after: write.policy().recovery.resend_after,

@@ -104,8 +104,7 @@ async fn decide_reference(
     else {
         return Ok(());
     };
-    let meta = claim.record().meta();
-    let winner = Reference::undecided(write.id, meta.claim, write.who_may_see, meta.ttl);
+    let winner = Reference::of(write.id, claim.record().meta(), write.who_may_see, write.policy());
     Box::pin(references::succeed(&claim.guard.ledger, link, &winner, &received.created_id)).await
 }
 

@@ -161,8 +161,7 @@ impl<S: Store, U: Upstream> Holds<S, U> {
         policy: &Policy,
     ) -> Result<Holder, StoreError> {
         let Some(link) = record.reference() else { return Ok(Holder::ThisClaim) };
-        let (meta, who_may_see) = (record.meta(), WhoMaySee::default());
-        let wanted = Reference::undecided(id, meta.claim, who_may_see, meta.ttl.max(policy.ttl));
+        let wanted = Reference::of(id, record.meta(), WhoMaySee::default(), policy);
         let (resend_after, ask_exists) =
             (policy.recovery.resend_after, |_| std::future::ready(None));
         Taker { wanted, link, former: &[], resend_after, ask_exists }.take(&self.ledger).await

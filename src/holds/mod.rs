@@ -211,7 +211,8 @@ impl<S: Store, U: Upstream> Holds<S, U> {
             let (meta, link) = (record.meta(), record.reference());
             if let Some(link) = link.filter(|link| link.is_success(answer.status)) {
                 let json = searchable(&answer.headers, answer.body.as_ref());
-                let winner = Reference::undecided(id, meta.claim, WhoMaySee::default(), meta.ttl);
+                let winner =
+                    Reference::of(id, meta, WhoMaySee::default(), &self.route_of(&record).policy);
                 references::succeed(
                     ledger,
                     link,

@@ -47,7 +47,7 @@ pub async fn adopt(
 ) -> Result<Option<(Answer, bool)>, StoreError> {
     let record = &found.value;
     if let Some((link, who_may_see)) = reference {
-        let winner = Reference::undecided(id, record.meta().claim, who_may_see, record.meta().ttl);
+        let winner = Reference::of(id, record.meta(), who_may_see, policy);
         references::succeed(
             ledger,
             link,

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use super::{DAY, Expiry, Free, Record, RecordStatus};
+use super::{DAY, Expiry, Free, Record, RecordMeta, RecordStatus};
 use crate::{
     base::digest::{CallId, RecordId},
+    policy::Policy,
     request::{ReferenceLink, Scheme, WhoMaySee},
 };
 
@@ -80,9 +81,23 @@ impl MayBeGone<'_> {
 }
 
 impl Reference {
-    /// `life` is the longer of its record's `hold_ttl` and `ttl`. If a failover loses the decision,
-    /// this reference and the done record still refuse a duplicate.
-    pub fn undecided(
+    /// What a record's claim takes. It outlasts the record, held or done, so that if a failover loses
+    /// the decision the two still refuse a duplicate. A resend lasts for as long as the route says now.
+    pub fn of(
+        record: RecordId,
+        meta: &RecordMeta,
+        who_may_see: WhoMaySee,
+        policy: &Policy,
+    ) -> Self {
+        Self::undecided(
+            record,
+            meta.claim,
+            who_may_see,
+            meta.ttl.max(policy.hold_ttl).max(policy.ttl),
+        )
+    }
+
+    pub(super) fn undecided(
         record: RecordId,
         claim: CallId,
         who_may_see: WhoMaySee,

@@ -6,10 +6,7 @@ use std::{
     io,
     net::SocketAddr,
     pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
     task::Poll,
     time::Duration,
 };
@@ -201,13 +198,11 @@ impl<H: Handler> Listener<H> {
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         peer: Peer,
     ) {
-        let (opened, has_spoken) = (Instant::now(), AtomicBool::new(false));
-        let is_http1 = AtomicBool::new(false);
+        // Known once the client has sent a request.
+        let (opened, version) = (Instant::now(), OnceLock::new());
         let stop = self.generation.load().child_token();
         let service = service_fn(|request: Request<_>| {
-            has_spoken.store(true, Relaxed);
-            let is_http2 = request.version() == Version::HTTP_2;
-            is_http1.store(!is_http2, Relaxed);
+            let is_http2 = *version.get_or_init(|| request.version()) == Version::HTTP_2;
             // HTTP/1 is told by a header on the answer, and HTTP/2 by the GOAWAY of a shutdown.
             if is_http2 && self.handler.is_draining() {
                 stop.cancel();
@@ -220,12 +215,12 @@ impl<H: Handler> Listener<H> {
         ));
         // hyper's own timeout starts only once it knows the protocol.
         let mut time_limit = pin!(sleep(self.limits.header_timeout));
-        let is_silent = poll_fn(|cx| match has_spoken.load(Relaxed) {
-            true => Poll::Pending,
-            false => time_limit.as_mut().poll(cx),
+        let is_silent = poll_fn(|cx| match version.get() {
+            Some(_) => Poll::Pending,
+            None => time_limit.as_mut().poll(cx),
         });
         let serving = poll_fn(|cx| {
-            if !is_http1.load(Relaxed) && self.streams.are_behind() {
+            if version.get().is_none_or(|&it| it == Version::HTTP_2) && self.streams.are_behind() {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
@@ -241,7 +236,7 @@ impl<H: Handler> Listener<H> {
             }
             () = is_silent => {}
             () = stop.cancelled() => {
-                if !has_spoken.load(Relaxed)
+                if version.get().is_none()
                     && timeout_at(opened + FIRST_REQUEST_GRACE, &mut connection).await.is_ok()
                 {
                     return;

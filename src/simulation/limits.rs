@@ -99,8 +99,13 @@ impl Rig {
     }
 
     fn sweep(&self) {
-        let (routes, metrics) = (self.routes.clone(), self.metrics.clone());
-        let holds = Holds::new(self.ledger.clone(), self.api.clone(), routes, seconds(30), metrics);
+        self.sweep_by(self.routes.clone());
+    }
+
+    /// As a replica with these routes does.
+    fn sweep_by(&self, routes: Arc<ArcSwap<Routes>>) {
+        let (api, metrics) = (self.api.clone(), self.metrics.clone());
+        let holds = Holds::new(self.ledger.clone(), api, routes, seconds(30), metrics);
         tokio::spawn(Sweeper::new(holds.into()).run());
     }
 
@@ -224,6 +229,19 @@ async fn a_replica_runs_fifty_lookups_a_second_and_eight_at_once() {
         rig.hold(200).await;
         rig.sweep();
         assert_eq!(peak_rate(200, || lock(&rig.api.lookups).len()).await, most);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_lacks_a_hold_s_route_passes_the_turn_on_within_twenty_seconds() {
+    let rig = Rig::new(&format!("[[route]]\nmatch = 'POST /lost'\n{LOOKED_UP}"), Duration::ZERO);
+    let id = rig.write("/lost", 0).await;
+    rig.sweep_by(ArcSwap::from_pointee(test_routes("")).into());
+    sleep(seconds(1)).await;
+    rig.sweep();
+    for is_recovered in [false, true] {
+        sleep(seconds(9)).await;
+        assert_eq!(rig.world.record(id).unwrap().answer().is_some(), is_recovered);
     }
 }
 

@@ -18,13 +18,9 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
-
 use tracing::warn;
 
-use super::{
-    Layout, Topology, gate::Status, info::Info, marker::Report, node::Node,
-    watch::REPLICAS_INTERVAL,
-};
+use super::{Layout, Topology, gate::Status, info::Info, node::Node};
 use crate::{base::sync::lock, store::StoreError};
 
 /// While no claim is waiting, the sentinels get this many questions a second between them.
@@ -210,16 +206,11 @@ impl Topology {
             return None;
         }
         let replicas = if is_agreed { Some(1) } else { self.sentinels.replicas() };
-        let marked = async {
+        let checking = async {
             let waiter = self.with_replicas(node, replicas)?;
-            if lock(&waiter.replicated_at).is_some_and(|at| at.elapsed() <= REPLICAS_INTERVAL) {
-                return Ok(());
-            }
-            let marked = self.mark(node, &waiter.replicated, info, Report::Nothing).await;
-            *lock(&waiter.replicated_at) = marked.is_ok().then(Instant::now);
-            marked.map(drop).map_err(without_sentinels)
+            self.check_replicas(node, &waiter, info).await.map_err(without_sentinels)
         };
-        marked.await.err().map(|it| it.to_string())
+        checking.await.err().map(|it| it.to_string())
     }
 
     /// The same server, with a `replicated` link that waits for so many replicas.

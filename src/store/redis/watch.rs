@@ -10,7 +10,7 @@ use crate::{base::sync::lock, store::StoreError};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// While they answer. To wait for them doubles the commands of a check.
-pub const REPLICAS_INTERVAL: Duration = Duration::from_secs(5);
+const REPLICAS_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Topology {
     /// Never returns.
@@ -96,17 +96,27 @@ impl Topology {
             self.ask_another_source();
             node.reconnect();
             refusal = Some("it is a replica; store.url must lead to the primary".into());
-        } else if self.wait_replicas > 0
-            && refusal.is_none()
-            && lock(&node.replicated_at).is_none_or(|at| at.elapsed() > REPLICAS_INTERVAL)
-        {
-            let marked = self.mark(node, &node.replicated, &info, Report::Nothing).await;
-            *lock(&node.replicated_at) = marked.is_ok().then(Instant::now);
-            refusal = marked.err().map(|it| it.to_string());
+        } else if self.wait_replicas > 0 && refusal.is_none() {
+            refusal = self.check_replicas(node, node, &info).await.err().map(|it| it.to_string());
         }
         if refusal.is_none() {
             refusal = self.sentinels_refusal(node, &info).await;
         }
         Ok((info, refusal))
+    }
+
+    /// Fails unless a write to `node` reaches as many replicas as `waiter` waits for.
+    pub async fn check_replicas(
+        &self,
+        node: &Arc<Node>,
+        waiter: &Node,
+        info: &Info,
+    ) -> Result<(), StoreError> {
+        if lock(&waiter.replicated_at).is_some_and(|at| at.elapsed() <= REPLICAS_INTERVAL) {
+            return Ok(());
+        }
+        let marked = self.mark(node, &waiter.replicated, info, Report::Nothing).await;
+        *lock(&waiter.replicated_at) = marked.is_ok().then(Instant::now);
+        marked.map(drop)
     }
 }
