@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what a fleet of replicas costs its store: idle, busy, and with many held writes.
 
-Needs redis-server, redis-cli and PostgreSQL. A debug binary will do, since only the store is measured.
+Needs redis-server, redis-cli and PostgreSQL.
 """
 
 import argparse
@@ -31,20 +31,28 @@ SETTLE_SECONDS, MOST_SECONDS_TO_WAIT = 12, 600
 
 @dataclass(frozen=True)
 class Watched:
-    config: str
+    url: str
     processes: list[int]
     # For each shard, its commands or transactions so far.
     work: Callable[[], list[int]]
     connections: Callable[[], int]
 
+    @property
+    def config(self) -> str:
+        return f"store.url = '{self.url}'\n" + "store.cluster = true\n" * (len(self.processes) > 1)
+
 
 class Upstream(http.server.BaseHTTPRequestHandler):
-    """A write to /held gets a 502, which leaves it in doubt."""
+    """A write to /held gets a 502, which leaves it in doubt. One to /slow gets no answer."""
 
     protocol_version = "HTTP/1.1"
+    has_slow_write = threading.Semaphore(0)
 
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/slow":
+            self.has_slow_write.release()
+            return
         self.wfile.write(
             b"HTTP/1.1 %d X\r\nContent-Length: 2\r\n\r\n{}" % (502 if self.path == "/held" else 201)
         )
@@ -52,6 +60,11 @@ class Upstream(http.server.BaseHTTPRequestHandler):
 
 class UpstreamServer(http.server.ThreadingHTTPServer):
     request_queue_size = 256
+
+
+def start_upstream() -> None:
+    upstream = UpstreamServer(("127.0.0.1", UPSTREAM), Upstream)
+    threading.Thread(target=upstream.serve_forever, daemon=True).start()
 
 
 def redis_field(port: int, name: str) -> int:
@@ -72,7 +85,7 @@ def redis(shards: int) -> Iterator[Watched]:
             nodes = [f"127.0.0.1:{port}" for port in ports]
             subprocess.check_output(["redis-cli", "--cluster", "create", *nodes, "--cluster-yes"])
         yield Watched(
-            f"store.url = 'redis://127.0.0.1:{ports[0]}'\nstore.cluster = {str(shards > 1).lower()}\n",
+            f"redis://127.0.0.1:{ports[0]}",
             processes,
             lambda: [redis_field(port, "total_commands_processed") for port in ports],
             lambda: sum(redis_field(port, "connected_clients") - 1 for port in ports),
@@ -87,7 +100,7 @@ def postgres() -> Iterator[Watched]:
             return int(subprocess.check_output(["psql", store.url, "-Atc", query]))
 
         yield Watched(
-            f"store.url = '{store.url}'\n",
+            store.url,
             [store.process or 0],
             lambda: [number("select sum(xact_commit + xact_rollback) from pg_stat_database")],
             lambda: number("select count(*) from pg_stat_activity where application_name = 'idemproxy'"),
@@ -127,20 +140,20 @@ def post(index: int, path: str, count: int, pause: float = 0) -> None:
                 done += answer.status != 503
 
 
-def held(index: int) -> int:
+def metric(index: int, name: str) -> int:
     with contextlib.closing(
         http.client.HTTPConnection("127.0.0.1", FIRST_PROXY + 2 * index + 1, timeout=60)
     ) as link:
         link.request("GET", "/metrics")
         lines = link.getresponse().read().decode().splitlines()
-    return sum(int(line.split()[-1]) for line in lines if line.startswith("idemproxy_records_held"))
+    return sum(int(line.split()[-1]) for line in lines if line.startswith(f"idemproxy_{name}"))
 
 
-def await_held(replicas: int, count: int) -> None:
+def await_metric(replicas: int, name: str, count: int) -> None:
     end = time.monotonic() + MOST_SECONDS_TO_WAIT
-    while any(held(index) != count for index in range(replicas)):
+    while any(metric(index, name) != count for index in range(replicas)):
         if time.monotonic() > end:
-            sys.exit(f"the replicas do not all count {count} held writes")
+            sys.exit(f"{name} is not {count} on every replica")
         time.sleep(0.5)
 
 
@@ -178,24 +191,24 @@ def run(store: Watched, binary: Path, replicas: int, holds: int, rate: int, seco
             case = f"{replicas} replicas, {replicas * rate * seconds} writes"
             measure(store, case, lambda: list(pool.map(write, range(replicas))))
         list(pool.map(lambda part: post(0, "/held", len(range(part, holds, WRITERS))), range(WRITERS)))
-        await_held(1, holds)
+        await_metric(1, "records_held", holds)
         at_rest(f"1 replica, {holds} held")
         with others():
-            await_held(replicas, holds)
+            await_metric(replicas, "records_held", holds)
             at_rest(f"{replicas} replicas, {holds} held")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", choices=STORES)
-    parser.add_argument("--binary", type=Path, default=Path("target/debug/idemproxy"))
+    parser.add_argument("--binary", type=Path, default=Path("target/release/idemproxy"))
     parser.add_argument("--replicas", type=int, default=50)
     parser.add_argument("--holds", type=int, default=20_000)
     parser.add_argument("--rate", type=int, default=1, help="a busy replica's writes a second")
     parser.add_argument("--seconds", type=int, default=15)
     given = parser.parse_args()
-    binary, upstream = given.binary.resolve(), UpstreamServer(("127.0.0.1", UPSTREAM), Upstream)
-    threading.Thread(target=upstream.serve_forever, daemon=True).start()
+    binary = given.binary.resolve()
+    start_upstream()
     print(
         "| Case | Commands or transactions/s, by shard | Connections | Of a core | Over |\n|---|--:|--:|--:|--:|"
     )
