@@ -94,15 +94,22 @@ impl Condition {
         }
     }
 
-    /// Whether it tests a field, and the answer does not parse.
+    /// Whether it tests a field that cannot be read.
     fn is_blind(&self, answer: &Evidence<'_>) -> bool {
+        self.reaches(answer, |end| matches!(end, Followed::Unreadable | Followed::TooMany))
+    }
+
+    /// Whether it tests a field that has more items than are read, any of which may meet it.
+    pub fn is_cut_short(&self, answer: &Evidence<'_>) -> bool {
+        self.reaches(answer, |end| matches!(end, Followed::TooMany))
+    }
+
+    fn reaches(&self, answer: &Evidence<'_>, is_it: fn(&Followed<'_>) -> bool) -> bool {
         match self {
-            Self::Field(path, _) => {
-                matches!(answer.document().follow_each(path)[..], [Followed::Unreadable])
-            }
+            Self::Field(path, _) => answer.document().follow_each(path).iter().any(is_it),
             Self::Contains(_) | Self::Status(_) => false,
-            Self::All(each) | Self::Any(each) => each.iter().any(|it| it.is_blind(answer)),
-            Self::Not(condition) => condition.is_blind(answer),
+            Self::All(each) | Self::Any(each) => each.iter().any(|it| it.reaches(answer, is_it)),
+            Self::Not(condition) => condition.reaches(answer, is_it),
         }
     }
 }

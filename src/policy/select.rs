@@ -38,6 +38,8 @@ pub enum Followed<'a> {
     Empty,
     Missing,
     Unreadable,
+    /// The document is sound, but has more along the path than is read.
+    TooMany,
 }
 
 impl<'a> Selected<'a> {
@@ -119,6 +121,7 @@ impl Followed<'_> {
             Self::Empty => Followed::Empty,
             Self::Missing => Followed::Missing,
             Self::Unreadable => Followed::Unreadable,
+            Self::TooMany => Followed::TooMany,
         }
     }
 }
@@ -135,7 +138,7 @@ fn follow_json<'a>(value: &'a RawValue, steps: &[&str]) -> Vec<Followed<'a>> {
             let ends = Vec::from_iter(
                 children.into_iter().flat_map(|it| follow_json(it, rest)).take(MAX_ITEMS + 1),
             );
-            if ends.len() > MAX_ITEMS { vec![Followed::Unreadable] } else { ends }
+            if ends.len() > MAX_ITEMS { vec![Followed::TooMany] } else { ends }
         }
         _ => vec![Followed::Missing],
     }

@@ -41,7 +41,7 @@ struct Open {
 }
 
 /// Builds only the elements that lie along `names`, and all that is below the last.
-fn parse(text: &str, names: &[&str]) -> Option<Member> {
+fn parse(text: &str, names: &[&str]) -> Result<Member, Followed<'static>> {
     let (mut open, mut skipped, mut built) = (vec![Open::default()], 0, 0);
     xml::walk(text, |item| {
         match item {
@@ -65,8 +65,9 @@ fn parse(text: &str, names: &[&str]) -> Option<Member> {
             }
         }
         if built > MAX_MEMBERS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    })?;
-    open.pop().filter(|_| built <= MAX_MEMBERS).map(Open::close)
+    })
+    .ok_or(Followed::Unreadable)?;
+    open.pop().filter(|_| built <= MAX_MEMBERS).map(Open::close).ok_or(Followed::TooMany)
 }
 
 impl Open {
@@ -137,7 +138,10 @@ impl Serialize for Repeats<'_> {
 pub fn follow(text: &str, steps: &[&str], each_repeat: bool) -> Vec<Followed<'static>> {
     let is_name = |step: &&str| !step.starts_with(['@', '#']) && step.parse::<usize>().is_err();
     let names: Vec<_> = steps.iter().copied().filter(is_name).collect();
-    let Some(root) = parse(text, &names) else { return vec![Followed::Unreadable] };
+    let root = match parse(text, &names) {
+        Ok(root) => root,
+        Err(end) => return vec![end],
+    };
     let (mut ends, mut open) = (Vec::new(), vec![(Repeats(std::slice::from_ref(&root)), steps)]);
     while let Some((value, steps)) = open.pop() {
         match (value.0, steps) {
@@ -156,5 +160,5 @@ pub fn follow(text: &str, steps: &[&str], each_repeat: bool) -> Vec<Followed<'st
             ),
         }
     }
-    if ends.len() > MAX_ITEMS { vec![Followed::Unreadable] } else { ends }
+    if ends.len() > MAX_ITEMS { vec![Followed::TooMany] } else { ends }
 }

@@ -110,10 +110,11 @@ fn outcome_of_message<A>(
     }
     // One rejected item does not show that the others did not run.
     let release = body.map_or(Fit::No, |_| fit(&policy.release_if, Repeats::All));
-    match (outcome_of_status(write, status), release) {
-        // What could not be read may have been what `unknown_if` looks for.
-        (Some(_), _) if body.is_none() && policy.unknown_if.is_some() => unknown,
-        (_, Fit::ByText) | (None, Fit::ByShape) => Some(AttemptOutcome::Released),
-        (by_status, _) => by_status,
-    }
+    let outcome = match (outcome_of_status(write, status), release) {
+        (_, Fit::ByText) | (None, Fit::ByShape) => AttemptOutcome::Released,
+        (by_status, _) => by_status?,
+    };
+    // What could not be read may have been what `unknown_if` looks for.
+    let is_unread = |it: &Condition| body.is_none() || it.is_cut_short(&answer);
+    if policy.unknown_if.as_ref().is_some_and(is_unread) { unknown } else { Some(outcome) }
 }

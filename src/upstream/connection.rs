@@ -50,6 +50,7 @@ impl Connection {
             .allow_spaces_after_header_name_in_responses(true)
             .ignore_invalid_headers_in_responses(true)
             .max_headers(MAX_HEADER_LINES)
+            .max_header_size(MAX_BUFFER)
             .max_buf_size(MAX_BUFFER)
             .handshake(TokioIo::new(Paced::new(io, None)))
             .await?;

@@ -29,7 +29,7 @@ fn an_answer_has_128_kib_and_a_thousand_lines_of_headers() {
     let replay = proxy.post("large").send().assert_replays(&first);
     assert_eq!(replay.headers.all("Link").len(), 127);
 
-    for (key, lines) in [kib(257), "Link: <a>\r\n".repeat(1000)].into_iter().enumerate() {
+    for (key, lines) in [kib(128), "Link: <a>\r\n".repeat(1000)].into_iter().enumerate() {
         answer_with(lines);
         (0..2).for_each(|_| _ = assert_unknown(&proxy.post(key)));
     }
@@ -79,6 +79,36 @@ fn a_condition_is_looked_for_in_4_mib() {
         assert_eq!(proxy.post(size).send().assert_fresh(200).body.len(), size);
         assert_eq!(proxy.post(size).send().is_replay(), !is_freed);
     }
+}
+
+#[test]
+fn an_answer_with_more_items_than_are_read_frees_nothing_that_may_be_in_doubt() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "response.unknown_if = { field = 'r.i.*.state', equals = 'pending' }");
+    let json = |count| json!({ "r": { "i": vec![json!({ "state": "no" }); count] } }).to_string();
+    let xml = |count| format!("<r>{}</r>", "<i><state>no</state></i>".repeat(count));
+    let attributes = |count| format!("<r>{}</r>", "<i a='' b='' c='' d='' e=''/>".repeat(count));
+    for (key, (body, is_held)) in [
+        (json(10_000), false),
+        (json(10_001), true),
+        (xml(10_000), false),
+        (xml(10_001), true),
+        (attributes(9000), true),
+        ("<html>Try again".into(), false),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        answer_all(scene, 503, body);
+        proxy.post(key).send().assert_fresh(503);
+        assert_eq!(proxy.post(key).send().error(), is_held.then_some("outcome_unknown"), "{key}");
+    }
+
+    let graphql = guard(scene, "preset = 'graphql'");
+    answer_all(scene, 200, json!({ "errors": vec![json!({ "path": ["pay"] }); 10_001] }));
+    let mutation = graphql.post("k").json(json!({ "query": "mutation { pay }" }));
+    mutation.send().assert_fresh(200);
+    assert_unknown(&mutation);
 }
 
 #[test]
