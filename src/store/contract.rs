@@ -92,14 +92,15 @@ on_each_store! {
         assert_eq!([inserted, swapped].map(|wins| wins.iter().filter(|&&won| won).count()), [1, 1]);
     }
 
-    async fn behind_16384_operations_the_next_is_refused_at_once(place) {
+    async fn behind_16384_operations_the_next_is_refused_at_once_and_a_renewal_goes_first(place) {
         let (store, mut waiting) = (place.open("a"), Vec::new());
-        store.insert(at(0), put("value", None)).await.unwrap();
+        let open = |value| Put { due: Some(Due::In(10_000)), ..put(value, Some(HOUR)) };
+        store.insert(at(1), open("the first lease")).await.unwrap();
         // Only the embedded store works on while this task does not yield, and a lock stops it.
         let lock = place.url.ends_with(".db").then(|| rusqlite::Connection::open(&place.url).unwrap());
         lock.iter().for_each(|db| db.execute_batch("BEGIN IMMEDIATE").unwrap());
-        let refusal = (1..20_000).find_map(|number| {
-            let mut insert = Box::pin(unconstrained(store.insert(at(number), put("value", None))));
+        let refusal = (0..20_000).find_map(|_| {
+            let mut insert = Box::pin(unconstrained(store.insert(at(1), put("a retry", None))));
             let result = (&mut insert).now_or_never();
             waiting.extend(result.is_none().then_some(insert));
             result
@@ -107,8 +108,11 @@ on_each_store! {
         assert!(matches!(refusal, Some(Err(StoreError::NotApplied(_)))), "{refusal:?}");
         // It may have begun a batch.
         assert!((16_384..=16_384 + 512).contains(&waiting.len()), "{}", waiting.len());
-        drop((waiting, lock));
-        until(async || store.insert(at(0), put("other", None)).await.is_ok()).await;
+
+        let renewal = store.swap(at(1), revision_of(b"the first lease"), Some(open("its renewal")));
+        let (is_renewed, ()) = tokio::join!(biased; renewal, async { drop(lock) });
+        assert!(is_renewed.unwrap());
+        assert_eq!(waiting.pop().unwrap().await.unwrap().unwrap(), "its renewal");
     }
 
     async fn batches_that_cross_do_not_block_each_other(place) {

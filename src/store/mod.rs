@@ -138,6 +138,11 @@ pub struct Put {
     pub due: Option<Due>,
 }
 
+/// Whether a swap extends a lease, which no backlog of other work may delay.
+fn is_renewal(at: Address, put: Option<&Put>) -> bool {
+    at.0 == Space::Records && matches!(put, Some(Put { due: Some(Due::In(1..)), .. }))
+}
+
 /// Where a value stands in its space's index.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Due {

@@ -66,6 +66,7 @@ pub struct Operation {
     pub due: Option<i64>,
     /// Whether it is the proxy's own business, which no client waits for.
     pub is_chore: bool,
+    pub is_renewal: bool,
 }
 
 impl Operation {
@@ -80,6 +81,7 @@ impl Operation {
             bound: 0,
             due: None,
             is_chore: false,
+            is_renewal: false,
         }
     }
 

@@ -24,7 +24,8 @@ type Caller = oneshot::Sender<RedisReply>;
 #[derive(Default)]
 pub struct Queue {
     replication: Option<Replication>,
-    /// In the order of their tickets.
+    /// Each in the order of its tickets. Renewals are few, and go first.
+    renewals: VecDeque<Waiting>,
     waiting: VecDeque<Waiting>,
     sent: VecDeque<Sent>,
     sent_bytes: usize,
@@ -46,6 +47,7 @@ pub struct Terms {
     pub asking: bool,
     /// The command is sent only if the node's gate has stayed open since this turn.
     pub turn: Option<Turn>,
+    pub is_renewal: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,8 +80,9 @@ impl Queue {
     pub fn push(&mut self, command: Cmd, terms: Terms, caller: Caller) -> Ticket {
         let ticket = self.next_ticket;
         self.next_ticket.0 += 1;
-        if self.waiting.len() < MAX_WAITING {
-            self.waiting.push_back(Waiting { ticket, command, terms, caller });
+        let line = if terms.is_renewal { &mut self.renewals } else { &mut self.waiting };
+        if line.len() < MAX_WAITING {
+            line.push_back(Waiting { ticket, command, terms, caller });
         } else {
             _ = caller.send(Err(not_sent("too many commands are waiting for Redis")));
         }
@@ -88,12 +91,14 @@ impl Queue {
 
     /// Whether the command was still waiting. If so, it will never be sent.
     pub fn withdraw(&mut self, ticket: Ticket) -> bool {
-        let index = self.waiting.binary_search_by_key(&ticket, |waiting| waiting.ticket);
-        index.is_ok_and(|index| self.waiting.remove(index).is_some())
+        [&mut self.renewals, &mut self.waiting].into_iter().any(|line| {
+            let index = line.binary_search_by_key(&ticket, |waiting| waiting.ticket);
+            index.is_ok_and(|index| line.remove(index).is_some())
+        })
     }
 
     pub fn has_waiting(&self) -> bool {
-        !self.waiting.is_empty()
+        !self.renewals.is_empty() || !self.waiting.is_empty()
     }
 
     /// When the oldest command that has no reply yet was sent.
@@ -110,7 +115,8 @@ impl Queue {
         }
         while self.sent.len() < MAX_SENT
             && self.sent_bytes < MAX_SENT_BYTES
-            && let Some(Waiting { command, terms, caller, .. }) = self.waiting.pop_front()
+            && let Some(Waiting { command, terms, caller, .. }) =
+                self.renewals.pop_front().or_else(|| self.waiting.pop_front())
         {
             if terms.turn.is_some() && terms.turn != turn {
                 _ = caller.send(Err(not_sent("the Redis primary has changed")));
@@ -145,7 +151,8 @@ impl Queue {
 
     /// For when no connection can be made.
     pub fn fail_waiting(&mut self, cause: &str) {
-        self.waiting.drain(..).for_each(|waiting| _ = waiting.caller.send(Err(not_sent(cause))));
+        let all = self.renewals.drain(..).chain(self.waiting.drain(..));
+        all.for_each(|waiting| _ = waiting.caller.send(Err(not_sent(cause))));
     }
 
     /// For when the connection is lost.
@@ -232,7 +239,7 @@ mod tests {
     #[test]
     fn replies_reach_their_callers_past_asking_and_callers_that_have_left() {
         let mut queue = Queue::default();
-        let (_, mut first) = push(&mut queue, 1, Terms { asking: true, turn: None });
+        let (_, mut first) = push(&mut queue, 1, Terms { asking: true, ..Terms::default() });
         let leaving = push_small(&mut queue);
         assert_eq!(encode(&mut queue), ["ASKING", "SET", "SET"]);
         drop((leaving, push_small(&mut queue)));
@@ -249,7 +256,8 @@ mod tests {
         let (mut queue, gate) = (Queue::default(), Gate::new());
         gate.advance(gate.begin_check().unwrap(), Status::Open);
         let (sent, mut in_doubt) = push(&mut queue, 1, Terms::default());
-        let (_, mut shut_out) = push(&mut queue, 1, Terms { asking: false, turn: gate.turn() });
+        let (_, mut shut_out) =
+            push(&mut queue, 1, Terms { turn: gate.turn(), ..Terms::default() });
         let (unsent, _caller) = push(&mut queue, 1, Terms::default());
         assert!(queue.withdraw(unsent));
         assert_eq!(encode(&mut queue), ["SET"]);

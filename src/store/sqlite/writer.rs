@@ -28,13 +28,19 @@ const PURGE_STEP: usize = 256;
 /// Does a step of housekeeping at a time in milliseconds, and says whether more is due.
 type Purge = fn(&Connection, i64, usize) -> rusqlite::Result<bool>;
 
+type Pending<T> = oneshot::Receiver<Result<T, StoreError>>;
+
 pub struct Writer {
     queue: SyncSender<Message>,
+    /// For the jobs that go ahead of it.
+    first: SyncSender<Message>,
     timeout: Duration,
 }
 
 enum Message {
     Run(Box<dyn Job>),
+    /// There is something in the other queue.
+    Wake,
     Close(oneshot::Sender<()>),
 }
 
@@ -72,12 +78,12 @@ impl Writer {
         purge: Purge,
         health: Arc<Health>,
     ) -> Result<Self, BoxError> {
-        let (queue, messages) = mpsc::sync_channel(MAX_QUEUE);
+        let [(queue, messages), (first, ahead)] = [MAX_QUEUE; 2].map(mpsc::sync_channel);
         let mut worker = Worker { db, health, is_full: false };
         worker.probe();
         let thread = std::thread::Builder::new().name("store".into());
-        thread.spawn(move || worker.serve(&messages, purge))?;
-        Ok(Self { queue, timeout })
+        thread.spawn(move || worker.serve(&ahead, &messages, purge))?;
+        Ok(Self { queue, first, timeout })
     }
 
     /// Runs `operation` atomically, with the time in milliseconds since the epoch.
@@ -85,11 +91,21 @@ impl Writer {
         &self,
         operation: impl FnMut(&Connection, i64) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let (reply, result) = oneshot::channel();
-        let job = Box::new(Operation { operation, output: None, reply });
-        if self.queue.try_send(Message::Run(job)).is_err() {
-            return Err(StoreError::NotApplied("the store's queue is full".into()));
-        }
+        self.await_result(enqueue(&self.queue, operation)?).await
+    }
+
+    /// The same, ahead of all that is waiting.
+    pub async fn run_first<T: Send + 'static>(
+        &self,
+        operation: impl FnMut(&Connection, i64) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let result = enqueue(&self.first, operation)?;
+        // If that queue is full, the worker is awake.
+        _ = self.queue.try_send(Message::Wake);
+        self.await_result(result).await
+    }
+
+    async fn await_result<T>(&self, result: Pending<T>) -> Result<T, StoreError> {
         match tokio::time::timeout(self.timeout, result).await {
             Ok(Ok(result)) => result,
             _ => Err(StoreError::MaybeApplied("the store timed out".into())),
@@ -104,6 +120,15 @@ impl Writer {
     }
 }
 
+fn enqueue<T: Send + 'static>(
+    queue: &SyncSender<Message>,
+    operation: impl FnMut(&Connection, i64) -> rusqlite::Result<T> + Send + 'static,
+) -> Result<Pending<T>, StoreError> {
+    let (reply, result) = oneshot::channel();
+    let sent = queue.try_send(Message::Run(Box::new(Operation { operation, output: None, reply })));
+    sent.map(|()| result).map_err(|_| StoreError::NotApplied("the store's queue is full".into()))
+}
+
 struct Worker {
     db: Database,
     health: Arc<Health>,
@@ -112,7 +137,7 @@ struct Worker {
 }
 
 impl Worker {
-    fn serve(mut self, messages: &Receiver<Message>, purge: Purge) {
+    fn serve(mut self, ahead: &Receiver<Message>, messages: &Receiver<Message>, purge: Purge) {
         let mut purge_at = Instant::now();
         let mut closing = None;
         while closing.is_none() {
@@ -122,9 +147,12 @@ impl Worker {
                 first => first.ok(),
             };
             let mut jobs = Vec::new();
-            for message in first.into_iter().chain(messages.try_iter()).take(MAX_BATCH) {
+            let rest = first.into_iter().chain(messages.try_iter()).take(MAX_BATCH);
+            // Last, so that none is left behind whose `Wake` is among the rest.
+            for message in rest.chain(ahead.try_iter()) {
                 match message {
                     Message::Run(job) => jobs.push(job),
+                    Message::Wake => {}
                     Message::Close(sender) => closing = Some(sender),
                 }
             }

@@ -206,22 +206,26 @@ fn make_walks_endless(server: &Postgres) {
 #[test]
 #[ignore = "needs PostgreSQL; tests/run installs it"]
 fn each_statement_has_its_timeout_on_the_server() {
-    for (timeout, usual) in [("1s", "1500ms"), ("7s", "7s")] {
+    for (timeout, allowed, usual, of_walks) in
+        [("1s", 8, "1500ms", "30s"), ("7s", 8, "7s", "30s"), ("8s", 1, "8s", "2s")]
+    {
         let (server, scene) = shared("");
+        server.sql(&format!("ALTER ROLE app CONNECTION LIMIT {allowed}"));
         server.sql_as("app", "CREATE TABLE seen (kind text, timeout text)");
-        let note =
-            |kind| format!("INSERT INTO seen SELECT {kind}, current_setting('statement_timeout')");
+        let limit = "current_setting('statement_timeout')";
+        let note = |kind| format!("INSERT INTO seen SELECT {kind}, {limit}");
         let kind = "op.kind || CASE WHEN op.kind = 'list' AND op.due = 0 THEN ' all' ELSE '' END";
         // A purge may come before there is a second connection, and is then undone.
-        let on_purge =
-            "IF current_setting('statement_timeout') <> '30s' THEN RAISE 'short'; END IF";
-        make_tables(&server, &note(kind), &format!("{on_purge}; {}", note("'purge'")));
+        let undo = format!("IF {limit} <> '{of_walks}' THEN RAISE 'too early'; END IF");
+        make_tables(&server, &note(kind), &format!("{undo}; {}", note("'purge'")));
         let proxy = scene.proxy(&format!("store.timeout = '{timeout}'"));
         assert_guards(&proxy, "k");
-        let expected = ["insert", "swap"].map(|kind| (kind, usual));
-        for (kind, timeout) in expected.into_iter().chain([("list all", "30s"), ("purge", "30s")]) {
-            let query = format!("SELECT FROM seen WHERE kind = '{kind}' AND timeout = '{timeout}'");
-            until(&query, || server.sql_as("app", &format!("SELECT EXISTS ({query})")) == "t");
+        for (kind, timeout) in
+            [("insert", usual), ("swap", usual), ("list all", of_walks), ("purge", of_walks)]
+        {
+            let query =
+                format!("SELECT FROM app.seen WHERE kind = '{kind}' AND timeout = '{timeout}'");
+            until(&query, || server.sql(&format!("SELECT EXISTS ({query})")) == "t");
         }
     }
 }
@@ -250,7 +254,7 @@ fn endless_walks_never_keep_the_last_connection_from_a_write() {
         let ((server, scene), allowed) = (shared(""), index + 1);
         make_walks_endless(&server);
         server.sql(&format!("ALTER ROLE app CONNECTION LIMIT {allowed}"));
-        let proxy = scene.proxy("store.timeout = '8s'\nstore.lease = '10m'");
+        let proxy = scene.proxy("store.timeout = '16s'\nstore.lease = '10m'");
         until("walks to have them all", || count(&server, "wait_event = 'PgSleep'") == allowed);
         let first = proxy.post("k").send().assert_fresh(201);
         proxy.post("k").send().assert_replays(&first);
