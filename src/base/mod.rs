@@ -3,6 +3,7 @@
 pub mod body;
 pub mod digest;
 pub mod headers;
+pub mod json;
 pub mod memory;
 pub mod method;
 pub mod number;

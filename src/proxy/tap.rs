@@ -35,6 +35,8 @@ const SMALL_BODY: u64 = QUICK / 8;
 
 /// For the writes that wait to be parsed. Further ones are compared by their bytes.
 static PLACES: Semaphore = Semaphore::const_new(128);
+/// They have one parser between them, so that no guarded write waits behind them.
+static TURN: Semaphore = Semaphore::const_new(1);
 
 /// Reports its write when it is dropped, which is early if the client leaves.
 pub struct Tap {
@@ -191,7 +193,10 @@ impl Drop for Tap {
             });
         };
         match place {
-            Some(place) => drop(runtime.spawn(offload(MAX_COPY, move || (note(), place)))),
+            Some(place) => drop(runtime.spawn(async {
+                let _turn = TURN.acquire().await;
+                offload(MAX_COPY, move || (note(), place)).await
+            })),
             // At once, or a quick retry could be noted before the try that it follows.
             None => note(),
         }
