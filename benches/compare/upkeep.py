@@ -39,10 +39,12 @@ def send(index: int, path: str, key: str) -> http.client.HTTPConnection:
 def crash(store: Watched, binary: Path, case: str) -> None:
     """Kills a second replica in the middle of a write, and replays until the first has logged that."""
     key, times, refused = str(uuid.uuid4()), [], 0
-    with fleet.replica(binary, store.config, 1) as doomed, contextlib.closing(send(1, "/slow", key)):
-        if not fleet.Upstream.has_slow_write.acquire(timeout=60):
-            sys.exit("the write did not get through")
-        os.kill(doomed, signal.SIGKILL)
+    with fleet.replica(binary, store.config, 1) as doomed:
+        fleet.post(1, "/orders", 1)
+        with contextlib.closing(send(1, "/slow", key)):
+            if not fleet.Upstream.has_slow_write.acquire(timeout=60):
+                sys.exit("the write did not get through")
+            os.kill(doomed, signal.SIGKILL)
     killed, logged = time.monotonic(), ""
     with Path(f"{FIRST_PROXY}.log").open() as log:
         while key not in (logged := logged[-len(key) :] + log.read()):

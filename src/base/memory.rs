@@ -40,7 +40,7 @@ pub struct Memory {
 #[error("server.max_memory has been used up for a minute")]
 pub struct Exhausted;
 
-struct Share {
+pub struct Share {
     free: Arc<Semaphore>,
     units: u32,
 }
@@ -68,7 +68,7 @@ impl Memory {
     }
 
     pub async fn for_reading(&self, size: u64) -> Result<Reservation, Exhausted> {
-        self.reads.reserve(size * COPIES_OF_A_READ).await
+        self.reads.for_reading(size).await
     }
 
     pub fn try_for_reading(&self, size: u64) -> Option<Reservation> {
@@ -78,9 +78,13 @@ impl Memory {
 }
 
 impl Share {
-    fn new(size: u64) -> Self {
+    pub fn new(size: u64) -> Self {
         let units = (size / UNIT).clamp(1, 1 << 28) as u32;
         Self { free: Arc::new(Semaphore::new(units as usize)), units }
+    }
+
+    pub async fn for_reading(&self, size: u64) -> Result<Reservation, Exhausted> {
+        self.reserve(size * COPIES_OF_A_READ).await
     }
 
     /// What is larger than the whole share has it alone.

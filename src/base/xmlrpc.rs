@@ -3,14 +3,17 @@
 //! A call's twin is `{"methodName": "a", "params": [..]}`, and a response's `{"params": [..]}` or
 //! `{"fault": {..}}`. Dates and base64 become strings.
 
-use std::ops::ControlFlow;
+use std::{fmt, ops::ControlFlow};
 
-use serde_json::Value;
+use serde::de::{DeserializeSeed, Deserializer, Error as _, MapAccess, SeqAccess, Visitor};
 
 use super::{
     number::Number,
     xml::{self, Item, escape},
 };
+
+/// Of one that is made from JSON, which may have a fourteenth of its size.
+const MAX_VALUE: usize = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Tag {
@@ -134,24 +137,94 @@ impl Writer {
     }
 }
 
-/// A `<value>` element.
-pub fn value(json: &Value) -> String {
-    let member = |(name, it): (&String, _)| {
-        format!("<member><name>{}</name>{}</member>", escape(name), value(it))
-    };
-    let (kind, content) = match json {
-        Value::Null => return "<value><nil/></value>".into(),
-        Value::Bool(it) => ("boolean", u8::from(*it).to_string()),
-        Value::Number(it) if it.is_f64() => ("double", it.to_string()),
-        Value::Number(it) if it.as_i64().is_some_and(|it| i32::try_from(it).is_ok()) => {
-            ("int", it.to_string())
+/// A `<value>` element. `None` unless `json` is JSON, and the element is within the limit.
+pub fn value(json: &[u8]) -> Option<String> {
+    let mut xml = String::new();
+    Value(&mut xml).deserialize(&mut serde_json::Deserializer::from_slice(json)).ok()?;
+    Some(xml)
+}
+
+/// Writes a value as it is read.
+struct Value<'a>(&'a mut String);
+
+impl Value<'_> {
+    fn scalar<E>(self, kind: &str, content: impl fmt::Display) -> Result<(), E> {
+        *self.0 += &format!("<{kind}>{content}</{kind}>");
+        Ok(())
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Value<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
+        *self.0 += "<value>";
+        json.deserialize_any(Value(self.0))?;
+        *self.0 += "</value>";
+        if self.0.len() > MAX_VALUE { Err(D::Error::custom("it is too large")) } else { Ok(()) }
+    }
+}
+
+impl<'de> Visitor<'de> for Value<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        *self.0 += "<nil/>";
+        Ok(())
+    }
+
+    fn visit_bool<E>(self, it: bool) -> Result<(), E> {
+        self.scalar("boolean", u8::from(it))
+    }
+
+    fn visit_i64<E>(self, it: i64) -> Result<(), E> {
+        self.scalar(if i32::try_from(it).is_ok() { "int" } else { "i8" }, it)
+    }
+
+    fn visit_u64<E>(self, it: u64) -> Result<(), E> {
+        self.scalar(if i32::try_from(it).is_ok() { "int" } else { "i8" }, it)
+    }
+
+    fn visit_f64<E>(self, it: f64) -> Result<(), E> {
+        self.scalar("double", serde_json::Value::from(it))
+    }
+
+    fn visit_str<E>(self, it: &str) -> Result<(), E> {
+        self.scalar("string", escape(it))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        *self.0 += "<array><data>";
+        while items.next_element_seed(Value(self.0))?.is_some() {}
+        *self.0 += "</data></array>";
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
+        *self.0 += "<struct>";
+        while let Some(name) = members.next_key::<String>()? {
+            *self.0 += &format!("<member><name>{}</name>", escape(&name));
+            members.next_value_seed(Value(self.0))?;
+            *self.0 += "</member>";
         }
-        Value::Number(it) => ("i8", it.to_string()),
-        Value::String(it) => ("string", escape(it)),
-        Value::Array(items) => {
-            ("array", format!("<data>{}</data>", String::from_iter(items.iter().map(value))))
-        }
-        Value::Object(members) => ("struct", members.iter().map(member).collect()),
-    };
-    format!("<value><{kind}>{content}</{kind}></value>")
+        *self.0 += "</struct>";
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_has_8_mib() {
+        let markup = "<value><string></string></value>".len();
+        let size =
+            |size| value(format!("{:?}", "x".repeat(size - markup)).as_bytes()).map(|it| it.len());
+        assert_eq!([8 << 20, (8 << 20) + 1].map(size), [Some(8 << 20), None]);
+    }
 }

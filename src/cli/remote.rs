@@ -6,14 +6,17 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Method, Request, header::AUTHORIZATION};
-use tokio::runtime::{Builder, Runtime};
+use http::{Method, Request, Response, header::AUTHORIZATION};
+use tokio::{
+    runtime::{Builder, Runtime},
+    time::timeout,
+};
 
 use super::Failure;
 use crate::{
     base::{BoxError, body, text::Secret},
     config::{Admin, Sources},
-    upstream::{self, Pool},
+    upstream::{self, Pool, Purpose, Upstream},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -94,8 +97,14 @@ impl Remote {
             request = request.header(AUTHORIZATION, format!("Bearer {}", token.expose()));
         }
         let request = request.body(body::full(content))?;
-        let exchange = upstream::fetch(&self.pool, request, time_limit, MAX_ANSWER);
-        let response = (self.runtime.block_on(exchange))
+        let exchange = async {
+            let connection = self.pool.connect(Purpose::default()).await?;
+            let (head, body) = self.pool.send(connection, request).await?.into_parts();
+            let body = body::read_whole(body, MAX_ANSWER).await.ok_or("it is cut off")?;
+            Ok::<_, BoxError>(Response::from_parts(head, body))
+        };
+        let in_time = self.runtime.block_on(async { timeout(time_limit, exchange).await });
+        let response = (in_time.unwrap_or_else(|_| Err("none came in time".into())))
             .map_err(|error| format!("no answer from the admin port (see --admin): {error}"))?;
         if response.status().is_success() {
             return Ok(response.into_body());

@@ -78,7 +78,10 @@ pub async fn judge(
         }
         created_id = examined.created_id;
         if let Some(json) = examined.to_store {
-            whole = Some(json.into());
+            // It may have to wait for the store, as the answer itself may.
+            let (mut copy, limit) =
+                (claim.guard.spool.for_answer(), write.policy().response.max_size.0);
+            whole = Box::pin(copy.push(json, limit)).await.ok().map(|()| copy.finish());
             label_as_json(headers.to_mut());
         }
     }

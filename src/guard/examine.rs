@@ -75,17 +75,22 @@ pub async fn examine(
     let (coding, content) = (Coding::of(headers), content.filter(|it| it.size() <= MAX_JSON));
     let unread = || Examined::of(write, status, headers, None);
     let Some(content) = content else { return unread() };
+    let small = match content.in_memory() {
+        Some([]) => Some(Bytes::new()),
+        Some(_) if content.size() <= QUICK => {
+            content.load().await.ok().and_then(|it| coding.decode(&it, QUICK))
+        }
+        _ => None,
+    };
+    if small.is_some() {
+        return Examined::of(write, status, headers, small);
+    }
     let _reservation = match (content.in_memory(), coding) {
         (_, Coding::Brotli | Coding::Zstd) => spool.memory.for_work(coding.window(), 1).await.ok(),
         (Some(_), _) => None,
         (None, _) => spool.memory.for_work(content.size(), 2).await.ok(),
     };
     let Ok(content) = content.load().await else { return unread() };
-    if let Some(small) =
-        if content.is_empty() { Some(Bytes::new()) } else { coding.decode(&content, QUICK) }
-    {
-        return Examined::of(write, status, headers, Some(small));
-    }
     let (size, write, headers) = (content.len() as u64, write.clone(), headers.clone());
     let examining = offload(size, move || {
         Examined::of(&write, status, &headers, coding.decode(&content, MAX_JSON))

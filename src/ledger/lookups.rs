@@ -7,7 +7,10 @@ use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
 use super::{Ledger, RecordId, Versioned, references};
 use crate::{
-    base::offload::offload_if_large,
+    base::{
+        memory::{FREE, tie},
+        offload::offload_if_large,
+    },
     policy::Policy,
     record::{Answer, Event, LookupResult, Next, Record, Reference},
     request::{Question, ReferenceLink, WhoMaySee},
@@ -22,9 +25,15 @@ pub async fn ask(
     time_limit: Duration,
 ) -> LookupResult {
     let reply = upstream::ask(upstream, &question.request, time_limit).await;
-    let (size, question) = (reply.as_ref().map_or(0, |it| it.body().len()), question.clone());
-    let reading = offload_if_large(size, move || LookupResult::of(&question, reply));
-    reading.await.unwrap_or_else(|error| LookupResult::Unclear(error.to_string()))
+    let body = reply.as_ref().map(|it| it.body().clone()).unwrap_or_default();
+    let question = question.clone();
+    match offload_if_large(body.len(), move || LookupResult::of(&question, reply)).await {
+        // It is the copy that the reply has room for.
+        Ok(LookupResult::Found(json)) if json.len() as u64 > FREE => {
+            LookupResult::Found(tie(json, body))
+        }
+        result => result.unwrap_or_else(|error| LookupResult::Unclear(error.to_string())),
+    }
 }
 
 pub fn answer_of(policy: &Policy, json: Bytes) -> Answer {

@@ -15,6 +15,7 @@ use crate::{
     base::{
         body::{self, Body, bare},
         digest::{CallId, RecordId},
+        memory::Allowance,
         outcome::{Code, Outcome, Refusal},
     },
     guard::{Client, Reply, Ticket},
@@ -35,6 +36,8 @@ pub struct Call {
     pub ticket: Option<Ticket>,
     /// Of an HTTP/2 stream, whose write goes on when its client has left.
     pub seat: Option<Seat>,
+    /// For what it keeps of its message, if that is much.
+    pub room: Option<Allowance>,
     record: Option<RecordId>,
     logged: Identity,
     accept_encoding: Option<HeaderValue>,
@@ -82,6 +85,7 @@ impl Call {
             hint: None,
             ticket: None,
             seat: None,
+            room: None,
             dialect: Dialect {
                 has_key: matched.first.key != Ok(None),
                 ..protocol::dialect(*error_format, request, None)
@@ -123,7 +127,8 @@ impl Call {
         if let Some(differs) = refusal.differs.iter().flatten().find(is_in_head) {
             warn_throttled!(route = self.route.label, differs, "{}", advice_on(differs));
         }
-        let response = refusal::respond(refusal, &self.route.policy, &self.dialect);
+        let response =
+            refusal::respond(refusal, &self.route.policy, &self.dialect, &self.proxy.spool);
         self.report(
             Outcome::Error(refusal.code),
             response.status(),

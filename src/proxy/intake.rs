@@ -16,7 +16,7 @@ use crate::{
         body::{
             self, Body, Source,
             coding::Coding,
-            input::{Input, MAX_CALLS, ReadError, parse_large, parse_small},
+            input::{Input, ReadError, parse_large, parse_small},
             spool::{Buffered, ReceiveError},
         },
         digest::Digest,
@@ -91,8 +91,8 @@ impl Intake {
             parse_large(&proxy.spool.memory, &self.buffered, (coding, policy.max_body.0), classify);
         Box::pin(parsing).await.map_err(|error| match error {
             ReadError::TooLarge => too_large(policy).into(),
-            ReadError::TooManyCalls => {
-                Code::BodyTooLarge.because(format!("A batch may have {MAX_CALLS} calls.")).into()
+            ReadError::BatchTooLarge => {
+                Code::BodyTooLarge.because(format!("It is too large: {error}.")).into()
             }
             ReadError::Io(error) => no_room(&error),
         })
@@ -134,7 +134,7 @@ impl Intake {
     }
 }
 
-fn no_room(error: &std::io::Error) -> Rejection {
+pub fn no_room(error: &std::io::Error) -> Rejection {
     warn_throttled!(%error, "no room for a large body in memory or in server.spool_dir");
     let cause = "There is no room for this body now.";
     Code::Overloaded.because(cause.into()).into()

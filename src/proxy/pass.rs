@@ -84,7 +84,9 @@ pub fn conclude(
             (Outcome::Keyless, response)
         }
         Ok((_, response)) => (Outcome::Passed, response),
-        Err(it) => (Outcome::Error(it.code), refusal::respond(&it, &route.policy, dialect)),
+        Err(it) => {
+            (Outcome::Error(it.code), refusal::respond(&it, &route.policy, dialect, &proxy.spool))
+        }
     };
     proxy.metrics.request(&route.counters, outcome, response.status());
     (proxy.metrics.unguarded_latency).observe(started.elapsed().as_secs_f64());

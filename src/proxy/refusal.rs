@@ -1,5 +1,6 @@
 //! Writes the proxy's own answers, in the default format or the route's.
 
+use bytes::Bytes;
 use http::{
     HeaderValue, Response, StatusCode,
     header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE},
@@ -9,8 +10,9 @@ use serde_json::{Value, json};
 use super::page::page;
 use crate::{
     base::{
-        body::{self, Body},
+        body::{self, Body, spool::Spool},
         headers,
+        memory::FREE,
         outcome::{Code, Refusal},
         xml,
     },
@@ -25,7 +27,24 @@ use crate::{
 };
 
 /// The answer, in the route's own error format if it has one.
-pub fn respond(refusal: &Refusal, policy: &Policy, dialect: &Dialect) -> Response<Body> {
+pub fn respond(
+    refusal: &Refusal,
+    policy: &Policy,
+    dialect: &Dialect,
+    spool: &Spool,
+) -> Response<Body> {
+    let mut response = shaped(refusal, policy, dialect);
+    // A batch's is many times its size, and its client may never read it. One error will also do.
+    if response.body().len() as u64 > FREE {
+        response = match spool.try_copy(response.body()) {
+            Some(copy) => response.map(|_| copy),
+            None => shaped(refusal, policy, &Dialect { calls: Default::default(), ..*dialect }),
+        };
+    }
+    response.map(body::full)
+}
+
+fn shaped(refusal: &Refusal, policy: &Policy, dialect: &Dialect) -> Response<Bytes> {
     let (description, custom) = (refusal.code.describe(), policy.errors.get(&refusal.code));
     let chosen = custom.and_then(|it| it.status);
     let plain = chosen.unwrap_or(description.status);
@@ -37,7 +56,7 @@ pub fn respond(refusal: &Refusal, policy: &Policy, dialect: &Dialect) -> Respons
             (chosen.unwrap_or(status), HeaderValue::from_static(media_type), text)
         }
     };
-    let mut response = bodiless(refusal).map(|_| body::full(text));
+    let mut response = bodiless(refusal).map(|_| text.into());
     *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
     response.headers_mut().insert(CONTENT_TYPE, media_type);
     response

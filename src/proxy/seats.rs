@@ -1,4 +1,5 @@
-//! Bounds the memory of HTTP/2 streams, of which one connection can open hundreds.
+//! Bounds the memory of HTTP/2 streams, of which one connection can open hundreds, and of what a request
+//! keeps of a batch's calls.
 //!
 //! A connection's first stream counts as part of it, as an HTTP/1.1 request does. Each further one
 //! needs a seat. When there is none, the oldest unfinished upload gives up its own, so that a client
@@ -29,8 +30,7 @@ const LINE_SIZE: u64 = 128;
 
 pub struct Seats {
     budget: Arc<Budget>,
-    /// Streams that only pass through leave this much to guarded writes.
-    reserve: u64,
+    total: u64,
     uploads: Mutex<Uploads>,
 }
 
@@ -66,7 +66,7 @@ struct Arriving {
 
 impl Seats {
     pub fn new(budget: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { reserve: budget.left() / 8, budget, uploads: Mutex::default() })
+        Arc::new(Self { total: budget.left(), budget, uploads: Mutex::default() })
     }
 
     /// `connection` has a clone while its first stream lasts. `None` if all seats are in real use.
@@ -77,19 +77,27 @@ impl Seats {
         is_guarded: bool,
     ) -> Option<Seat> {
         let first = (Arc::strong_count(connection) == 1).then(|| connection.clone());
-        let mut room = self.budget.allowance();
         let size = STREAM_SIZE + 2 * head_size as u64 + LINE_SIZE * lines as u64;
-        while first.is_none()
-            && !((is_guarded || self.budget.left() > self.reserve) && room.grow_to(size))
-        {
+        let room = if first.is_some() { None } else { Some(self.make_room(size, is_guarded)?) };
+        Some(Seat(Arc::new(Taken {
+            room: room.into(),
+            evicted: CancellationToken::new(),
+            _first: first,
+        })))
+    }
+
+    /// `None` if all seats are in real use. However large it is, it takes no more than half of them.
+    pub fn make_room(&self, size: u64, is_guarded: bool) -> Option<Allowance> {
+        let (mut room, size) = (self.budget.allowance(), size.min(self.total / 2));
+        // Streams that only pass through leave an eighth to guarded writes.
+        while !((is_guarded || self.budget.left() > self.total / 8) && room.grow_to(size)) {
             // Under the lock, so that an upload either ends or is evicted.
             let mut uploads = lock(&self.uploads);
             let (_, Seat(oldest)) = uploads.open.pop_first()?;
             oldest.evicted.cancel();
             lock(&oldest.room).take();
         }
-        let room = Mutex::new(first.is_none().then_some(room));
-        Some(Seat(Arc::new(Taken { room, evicted: CancellationToken::new(), _first: first })))
+        Some(room)
     }
 
     /// The body fails if its seat is taken from it before its end.

@@ -1,14 +1,14 @@
 //! Serves a request that may have to be guarded: reads it, classifies it, and acts on its class.
 
-use std::ops::ControlFlow;
+use std::{io, ops::ControlFlow};
 
-use http::{HeaderMap, Request};
+use http::{HeaderMap, Request, request::Parts};
 use tokio::sync::oneshot;
 
 use super::{
     call::{Call, Rejection},
     context::Proxy,
-    intake::Intake,
+    intake::{Intake, no_room},
     pass,
     recent::Hint,
     refusal,
@@ -17,16 +17,20 @@ use super::{
 use crate::{
     base::{
         body::{self, Body},
+        offload::offload,
         outcome::{Code, Outcome},
     },
     guard::{self, Client, ReadRecord, Reply},
     policy::Mode,
     request::{
-        Class, Classified, Dialect, Head, Matched, Unguarded, UnreadWrite, Write, protocol,
-        refuse_by_head,
+        Caller, Class, Classified, Dialect, Guarded, Head, Matched, Unguarded, UnreadWrite, Write,
+        protocol, refuse_by_head,
     },
     telemetry::Gap,
 };
+
+/// What a request keeps of a message up to this size counts as part of its connection or stream.
+const SMALL_MESSAGE: u64 = 8 << 10;
 
 /// What is to be done with a request.
 enum Plan {
@@ -103,13 +107,19 @@ async fn plan(proxy: &Proxy, call: &mut Box<Call>, intake: &mut Intake, matched:
         Ok(caller) => caller,
         Err(rejection) => return Plan::Reject(rejection),
     };
-    let write = Box::new(Write::new(
-        &proxy.options.space,
-        *request,
-        Head::from(&intake.head),
-        caller,
-        call.id,
-    ));
+    let write = match call.room {
+        None => Box::new(Write::new(
+            &proxy.options.space,
+            *request,
+            Head::from(&intake.head),
+            caller,
+            call.id,
+        )),
+        Some(_) => match Box::pin(large_write(call, intake.head.clone(), request, caller)).await {
+            Ok(write) => write,
+            Err(error) => return Plan::Reject(no_room(&error)),
+        },
+    };
     call.is_for(&write);
     report_gaps(proxy, &write);
     match record {
@@ -136,7 +146,44 @@ fn take_over(call: &mut Call, intake: &Intake, classified: Classified) -> Class 
         call.proxy.metrics.gap(&route.counters, *gap, call.id);
     }
     call.route = classified.route;
-    classified.class
+    keep(call, classified.class)
+}
+
+/// Finds room for what the call keeps of its message until it ends.
+fn keep(call: &mut Call, class: Class) -> Class {
+    let (size, is_guarded) = match &class {
+        Class::Guard(request) => (request.message.size() as u64, true),
+        Class::Pass(_) => (call.dialect.calls.size() as u64, false),
+        Class::Refuse(_) => return class,
+    };
+    if size > SMALL_MESSAGE {
+        call.room = call.proxy.seats.make_room(size, is_guarded);
+        match call.room {
+            Some(_) => {}
+            None if is_guarded => {
+                return Class::Refuse(
+                    Code::Overloaded.because("There is no room for this message now.".into()),
+                );
+            }
+            // They are only for a refusal, in which one error will do.
+            None => call.dialect.calls = Default::default(),
+        }
+    }
+    class
+}
+
+/// Each call of a batch is gone through again, which must hold up no other request.
+async fn large_write(
+    call: &mut Call,
+    head: Parts,
+    request: Box<Guarded>,
+    caller: Caller,
+) -> io::Result<Box<Write>> {
+    let (proxy, id) = (call.proxy.clone(), call.id);
+    offload(request.message.size() as u64, move || {
+        Box::new(Write::new(&proxy.options.space, *request, Head::from(&head), caller, id))
+    })
+    .await
 }
 
 fn report_gaps(proxy: &Proxy, write: &Write) {
@@ -253,9 +300,10 @@ async fn observe(mut call: Box<Call>, intake: Intake, plan: Plan, permission: Un
     let Some((caught, forwarded)) = until_hang_up(&mut call, sent, observing).await else { return };
     let reply = match (caught, forwarded) {
         (caught, Ok(response)) => Reply::Forwarded(caught.unwrap_or(Outcome::Passed), response),
-        (Some(caught), Err(it)) => {
-            Reply::Forwarded(caught, refusal::respond(&it, &route.policy, &call.dialect))
-        }
+        (Some(caught), Err(it)) => Reply::Forwarded(
+            caught,
+            refusal::respond(&it, &route.policy, &call.dialect, &proxy.spool),
+        ),
         (None, Err(refusal)) => Reply::Refused(refusal),
     };
     call.reply(reply).await;

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
@@ -98,7 +99,7 @@ fn five_hundred_replicas_flush_at_once_and_old_days_go() {
 }
 
 #[test]
-fn a_value_takes_2_mib_and_past_that_keeps_what_it_has() {
+fn a_value_takes_4_mib_that_compress_to_2_and_past_that_keeps_what_it_has() {
     #[derive(Default, Deserialize, Serialize)]
     struct Names(Vec<String>);
 
@@ -116,9 +117,18 @@ fn a_value_takes_2_mib_and_past_that_keeps_what_it_has() {
         let world = World::calm(Duration::from_secs(20_000 * DAY), 2);
         let replica = world.replica();
         let tally = Tally::new(replica.holds.ledger.clone());
-        // Each takes a little over its 16 random bytes, once it is compressed.
-        for (more, stored) in [(100_000, 100_000), (32_000, 100_000), (1, 100_001)] {
-            tally.add(Names((0..more).map(|_| hex::encode(replica.process.random())).collect()));
+        // A random name takes 27 bytes of JSON, and a little over 16 once it is compressed.
+        let random = |count| {
+            Vec::from_iter((0..count).map(|_| BASE64_STANDARD.encode(replica.process.random())))
+        };
+        let same = |size| vec!["x".repeat(size)];
+        for (more, stored) in [
+            (random(100_000), 100_000),
+            (random(32_000), 100_000),
+            (same(1_400_000), 100_001),
+            (same(100_000), 100_001),
+        ] {
+            tally.add(Names(more));
             tally.flush().await.unwrap();
             assert_eq!(tally.fold(0, |sum, _, it| *sum += it.0.len()).await.unwrap(), stored);
         }

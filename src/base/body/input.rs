@@ -19,6 +19,8 @@ const LIKELY_DECODED: u64 = 1 << 20;
 const PURGE_ABOVE: u64 = 4 << 20;
 /// In one batch.
 pub const MAX_CALLS: usize = 10_000;
+/// Of their ids, operations and the fields that their route reads.
+pub const MAX_KEPT: usize = 4 << 20;
 
 /// Each way of reading it gives `Ok(None)` if it cannot be decoded.
 pub struct Input<'a> {
@@ -32,8 +34,8 @@ pub struct Input<'a> {
 pub enum ReadError {
     #[error("the body is larger than `max_body`")]
     TooLarge,
-    #[error("the batch has more than {MAX_CALLS} calls")]
-    TooManyCalls,
+    #[error("a batch may have {MAX_CALLS} calls, with 4 MiB of ids, operations and fields to read")]
+    BatchTooLarge,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -159,4 +161,18 @@ fn digest_of(domain: &str, input: &mut dyn BufRead) -> io::Result<Digest> {
         input.consume(length);
     }
     Ok(hasher.finish())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_body_waits_a_minute_for_memory_and_is_then_not_parsed() {
+        let (memory, started) = (Memory::new(16 << 20), tokio::time::Instant::now());
+        let _all = memory.for_work(1 << 20, 16).await;
+        let body = bytes::Bytes::from("{}").into();
+        let parsed = parse_large(&memory, &body, (Coding::Identity, 2), |_| Ok(())).await;
+        assert!(matches!(parsed, Err(ReadError::Io(_))) && started.elapsed().as_secs() == 60);
+    }
 }

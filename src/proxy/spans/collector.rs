@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    base::body::{self, MAX_JSON},
+    base::body,
     upstream::{self, Origin, Pool},
 };
 
@@ -51,8 +51,7 @@ impl Collector {
             let mut request = Request::new(body::full(export.clone()));
             (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
                 (Method::POST, self.target.clone().into(), self.headers.clone());
-            let (cause, asked) = match upstream::fetch(&self.pool, request, TIMEOUT, MAX_JSON).await
-            {
+            let (cause, asked) = match upstream::fetch(&self.pool, request, TIMEOUT).await {
                 Ok(reply) if reply.status().is_success() => return accepted(reply.body(), count),
                 Ok(reply) => {
                     let cause = format!("it answered {}", reply.status());

@@ -68,6 +68,15 @@ pub struct Fields {
 }
 
 impl Fields {
+    pub fn count(&self) -> usize {
+        self.found.len()
+    }
+
+    pub fn size_of_texts(&self) -> usize {
+        let texts = self.found.iter().flat_map(|(_, value, _)| [&value.text, &value.literal]);
+        texts.flatten().map(String::len).sum()
+    }
+
     pub fn get(&self, path: &FieldPath) -> Option<&Value> {
         self.with_count(path).map(|(value, _)| value)
     }

@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use super::message::{Answer, Envelope, Envelopes, Message, Operation, Unwrapped, Worded};
 use crate::{
     base::{
-        body::input::{MAX_CALLS, ReadError},
+        body::input::{MAX_CALLS, MAX_KEPT, ReadError},
         digest::Hasher,
         text::{span_in, splice, without_bom},
     },
@@ -27,10 +27,14 @@ const MAX_EXPLAINED: usize = 100;
 /// `None` unless `json` is an array with something in it.
 pub fn read(json: &[u8], read_call: impl Fn(&[u8]) -> Result<Message, ReadError>) -> Unwrapped {
     let Some(calls) = split(json)? else { return Ok(None) };
-    let mut batch = Vec::with_capacity(calls.len());
+    let (mut batch, mut kept) = (Vec::with_capacity(calls.len()), 0);
     for call in calls {
         let mut call = read_call(call.get().as_bytes())?;
         call.body.members = Default::default();
+        kept += call.size_of_texts();
+        if kept > MAX_KEPT {
+            return Err(ReadError::BatchTooLarge);
+        }
         batch.push(call);
     }
     let envelopes = batch.iter().flat_map(|it| it.envelopes.each()).cloned().collect();
@@ -49,7 +53,7 @@ fn split(json: &[u8]) -> Result<Option<Vec<&RawValue>>, ReadError> {
     match serde_json::from_slice::<Vec<IgnoredAny>>(without_bom(json)).map(|it| it.len()) {
         Ok(0) | Err(_) => Ok(None),
         Ok(..=MAX_CALLS) => Ok(serde_json::from_slice(without_bom(json)).ok()),
-        Ok(_) => Err(ReadError::TooManyCalls),
+        Ok(_) => Err(ReadError::BatchTooLarge),
     }
 }
 
@@ -124,16 +128,16 @@ fn compared(id: &RawValue) -> (bool, Option<String>) {
     (id.get().starts_with('"'), scalar_text(id))
 }
 
-/// What `each` says to every call that expects a reply. Empty if none does.
-pub fn refuse(
+/// A reply to every call that expects one. Empty if none does. `each` gives what makes them, so that
+/// what they share is put together once.
+pub fn refuse<F: Fn(&Envelope) -> String>(
     worded: &Worded<'_>,
     calls: &Envelopes,
-    each: impl Fn(&Worded<'_>, &Envelope) -> String,
+    each: impl FnOnce(&Worded<'_>) -> F,
 ) -> String {
     let is_brief = calls.each().len() > MAX_EXPLAINED;
     let message = if is_brief { worded.refusal.code.as_str() } else { worded.message };
     let expecting = calls.each().iter().filter(|it| !it.is_notification);
-    let replies =
-        Vec::from_iter(expecting.map(|it| each(&Worded { message, ..*worded }, it))).join(",");
+    let replies = Vec::from_iter(expecting.map(each(&Worded { message, ..*worded }))).join(",");
     if calls.is_batch() && !replies.is_empty() { format!("[{replies}]") } else { replies }
 }

@@ -1,6 +1,9 @@
 //! `response.echo`: puts a retry's own values into its replay, and changes no other byte.
 
-use std::ops::{ControlFlow, Range};
+use std::{
+    ops::{ControlFlow, Range},
+    sync::Arc,
+};
 
 use encoding_rs::Encoding;
 use http::HeaderMap;
@@ -22,9 +25,9 @@ use crate::{
 /// Fields of the answer to one call, each with what the retry has for it.
 type Echoed = Box<[(FieldPath, Value)]>;
 
-/// For each call. Empty if none has anything to echo.
+/// For each call. `None` if none has anything to echo.
 #[derive(Clone, Default)]
-pub struct Echo(Vec<Echoed>);
+pub struct Echo(Option<Arc<[Echoed]>>);
 
 impl Echo {
     pub fn new(policy: &Policy, message: &Message) -> Self {
@@ -43,11 +46,12 @@ impl Echo {
             let listed = policy.response.echo.iter().filter(|it| id.is_none() || it.0 != *ID);
             Vec::from_iter(listed.filter_map(value)).into_iter().chain(id).collect()
         };
-        Self(message.calls().iter().map(of_call).collect())
+        let all: Arc<[Echoed]> = message.calls().iter().map(of_call).collect();
+        Self(all.iter().any(|it| !it.is_empty()).then_some(all))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.iter().all(|it| it.is_empty())
+        self.0.is_none()
     }
 
     /// `None` if the decoded body has none of the fields.
@@ -56,13 +60,17 @@ impl Echo {
             return self.in_batch(body);
         }
         let Some(Related { root, encoding, .. }) = Related::of_answer(headers, body) else {
-            return in_message(self.0.first()?, body, Format::of(headers, None).encoding());
+            return in_message(self.of_call(0)?, body, Format::of(headers, None).encoding());
         };
         let start = memchr::memmem::find(body, &root)?;
         Some(splice(
             body,
-            [(start..start + root.len(), in_message(self.0.first()?, &root, encoding)?)],
+            [(start..start + root.len(), in_message(self.of_call(0)?, &root, encoding)?)],
         ))
+    }
+
+    fn of_call(&self, position: usize) -> Option<&Echoed> {
+        self.0.as_ref()?.get(position)
     }
 
     /// Replies that have no ids are in the order of their calls.
@@ -71,7 +79,7 @@ impl Echo {
             let json = reply.get().as_bytes();
             let position =
                 batch::position_of(reply).or(batch::id_of(json).is_none().then_some(index))?;
-            Some((span_in(body, json), in_message(self.0.get(position)?, json, None)?))
+            Some((span_in(body, json), in_message(self.of_call(position)?, json, None)?))
         });
         Some(splice(body, edits))
     }

@@ -1,10 +1,10 @@
 //! JSON-RPC 1.0 and 2.0.
 
-use std::{collections::HashMap, sync::LazyLock};
+use std::sync::LazyLock;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use serde::{Deserialize, Deserializer, de::IgnoredAny};
+use serde::{Deserialize, Deserializer};
 use serde_json::{json, value::RawValue};
 
 use super::{
@@ -20,7 +20,7 @@ use crate::{
         digest::Hasher,
         text::{span_in, splice, without_bom},
     },
-    policy::{FieldPath, FieldPattern},
+    policy::{Document, FieldPath, FieldPattern, Followed},
     request::{body::read::Reader, head::Head},
 };
 
@@ -148,10 +148,11 @@ fn id_as_written(call: &[u8]) -> Option<Box<str>> {
 }
 
 pub fn is_reply(json: &[u8]) -> bool {
-    let members = serde_json::from_slice::<HashMap<String, IgnoredAny>>(without_bom(json));
-    members.is_ok_and(|it| {
-        it.contains_key("result") || (it.contains_key("error") && it.contains_key("id"))
-    })
+    let Ok(reply) = serde_json::from_slice(without_bom(json)).map(Document::Json) else {
+        return false;
+    };
+    let has = |name| matches!(reply.follow(Some(&FieldPath::known(name))), Followed::Value(_));
+    has("result") || (has("error") && has("id"))
 }
 
 /// `member` is `result` or `error`. Version 1.0 has both, and one of them is `null`.
@@ -165,11 +166,11 @@ pub fn reply(call: &Envelope, member: &str, json: &str) -> String {
     format!(r#"{{{first},"id":{id},"{member}":{json}}}"#)
 }
 
-pub fn error(Worded { refusal, status, message }: &Worded<'_>, call: &Envelope) -> String {
+/// What makes the error for a call.
+pub fn error(
+    Worded { refusal, status, message }: &Worded<'_>,
+) -> impl Fn(&Envelope) -> String + use<> {
     let data = refusal.details(json!({ "code": refusal.code, "status": status }));
-    reply(
-        call,
-        "error",
-        &format!(r#"{{"code":-32000,"message":{},"data":{data}}}"#, json!(message)),
-    )
+    let error = format!(r#"{{"code":-32000,"message":{},"data":{data}}}"#, json!(message));
+    move |call| reply(call, "error", &error)
 }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use http::HeaderName;
 use serde::{Deserialize, de::IgnoredAny};
-use serde_json::json;
+use serde_json::{json, value::RawValue};
 
 use super::{
     batch,
@@ -96,11 +96,14 @@ impl Protocol for Mcp {
             }
             Stored::Sent(text @ [_, ..]) | Stored::Found(text) => {
                 let text = String::from_utf8_lossy(text);
-                let value = serde_json::from_str(&text).unwrap_or_else(|_| json!(text));
+                let value = match serde_json::from_str::<&RawValue>(&text).map(RawValue::get) {
+                    Ok(object) if object.starts_with('{') => object.into(),
+                    Ok(other) => format!(r#"{{"result":{other}}}"#),
+                    Err(_) => json!({ "result": text }).to_string(),
+                };
                 let mut result = tool_result(&text, false);
-                result["structuredContent"] =
-                    if value.is_object() { value } else { json!({ "result": value }) };
-                result
+                result.pop();
+                format!(r#"{result},"structuredContent":{value}}}"#)
             }
             // A client would refuse any other result that does not fit the tool's schema.
             Stored::Sent(_) | Stored::Omitted => tool_result(
@@ -110,16 +113,17 @@ impl Protocol for Mcp {
                 true,
             ),
         };
-        Some((JSON, jsonrpc::reply(call, "result", &result.to_string())))
+        Some((JSON, jsonrpc::reply(call, "result", &result)))
     }
 
     /// A client hands a tool's result to its model, but may well send a call again after an error.
     fn refuse(&self, worded: &Worded<'_>, dialect: &Dialect) -> Shaped {
-        let each = |worded: &Worded<'_>, call: &Envelope| match call.is_tool_call {
-            true => {
-                jsonrpc::reply(call, "result", &tool_result(&for_a_model(worded), true).to_string())
+        let each = |worded: &Worded<'_>| {
+            let (result, error) = (tool_result(&for_a_model(worded), true), jsonrpc::error(worded));
+            move |call: &Envelope| match call.is_tool_call {
+                true => jsonrpc::reply(call, "result", &result),
+                false => error(call),
             }
-            false => jsonrpc::error(worded, call),
         };
         // A client gets a new token only after a 401.
         let is_reply = dialect.calls.each().iter().any(|it| it.id.is_some())
@@ -166,8 +170,9 @@ fn lines(stream: &[u8]) -> impl Iterator<Item = &[u8]> {
     lines.flat_map(|it| it.split(|&byte| byte == b'\r'))
 }
 
-fn tool_result(text: &str, is_error: bool) -> serde_json::Value {
+fn tool_result(text: &str, is_error: bool) -> String {
     json!({ "resultType": "complete", "content": [{ "type": "text", "text": text }], "isError": is_error })
+        .to_string()
 }
 
 fn for_a_model(Worded { refusal, .. }: &Worded<'_>) -> String {

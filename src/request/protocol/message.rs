@@ -18,6 +18,9 @@ use crate::{
     },
 };
 
+/// What a field takes in memory besides its text.
+const FIELD_SIZE: usize = 128;
+
 /// A way to put many operations behind one URL.
 pub trait Protocol: Sync {
     /// What a client writes anew for each try, and so is not compared.
@@ -205,6 +208,12 @@ impl Envelopes {
         }
     }
 
+    /// About how much memory they take.
+    pub fn size(&self) -> usize {
+        let id = |call: &Envelope| call.id.as_ref().map_or(0, |id| id.len());
+        self.each().iter().map(|call| size_of::<Envelope>() + id(call)).sum()
+    }
+
     pub fn is_batch(&self) -> bool {
         matches!(self, Self::Batch(_))
     }
@@ -214,6 +223,18 @@ impl Message {
     /// Each call of a batch, or else the message itself.
     pub fn calls(&self) -> &[Self] {
         if self.batch.is_empty() { std::slice::from_ref(self) } else { &self.batch }
+    }
+
+    /// About how much memory it takes, with its calls.
+    pub fn size(&self) -> usize {
+        let own = size_of::<Self>() + self.body.fields.count() * FIELD_SIZE + self.size_of_texts();
+        own + self.batch.iter().map(Self::size).sum::<usize>()
+    }
+
+    /// The part of that which its sender decides.
+    pub fn size_of_texts(&self) -> usize {
+        let names = self.operation.names().iter().map(|name| size_of::<String>() + name.len());
+        names.sum::<usize>() + self.envelopes.size() + self.body.fields.size_of_texts()
     }
 
     /// A field's value as it joins an address.

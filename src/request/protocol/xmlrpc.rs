@@ -44,14 +44,15 @@ impl Protocol for XmlRpc {
 
     fn to_replay(&self, stored: Stored<'_>, _: &Envelope) -> Option<(&'static str, String)> {
         let Stored::Found(json) = stored else { return None };
-        let value = xmlrpc::value(&serde_json::from_slice(json).ok()?);
+        let value = xmlrpc::value(json)?;
         Some((XML, response(&format!("<params><param>{value}</param></params>"))))
     }
 
     /// A fault has status 200.
     fn refuse(&self, worded: &Worded<'_>, _: &Dialect) -> Shaped {
         let fault = serde_json::json!({ "faultCode": -32000, "faultString": worded.message });
-        (200, XML, response(&format!("<fault>{}</fault>", xmlrpc::value(&fault))))
+        let fault = xmlrpc::value(fault.to_string().as_bytes()).unwrap_or_default();
+        (200, XML, response(&format!("<fault>{fault}</fault>")))
     }
 }
 

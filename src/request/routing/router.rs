@@ -192,14 +192,15 @@ impl Routes {
 }
 
 impl Matched {
-    /// The largest body that its routes read in well under a millisecond. GraphQL's parser is slow,
-    /// and each call of a batch is held against each route.
+    /// The largest body that its routes read in about a millisecond. GraphQL's parser is slow, a batch
+    /// may have a call in every two bytes, and each call is held against each route.
     pub fn quick_size(&self) -> u64 {
-        if self.candidates().any(|it| it.route.read_as == Some(Protocol::Graphql)) {
-            QUICK / 16
-        } else {
-            QUICK / (1 + self.others.len() as u64).min(16)
-        }
+        let slowness = |it: &Candidate| match it.route.read_as {
+            Some(Protocol::Graphql) => 16,
+            Some(Protocol::Jsonrpc | Protocol::Mcp) => 8,
+            _ => 1,
+        };
+        QUICK / self.candidates().map(slowness).sum::<u64>().min(16)
     }
 
     /// Without the rivals of a route that has been chosen.

@@ -147,7 +147,7 @@ proptest! {
 
     #[test]
     fn a_value_comes_back_from_xml_rpc(value in value()) {
-        let twin: Value = serde_json::from_str(&xmlrpc::to_json(&call(&xmlrpc::value(&value))).unwrap()).unwrap();
+        let twin: Value = serde_json::from_str(&xmlrpc::to_json(&call(&xmlrpc::value(value.to_string().as_bytes()).unwrap())).unwrap()).unwrap();
         prop_assert_eq!(twin, json!({ "methodName": "pay", "params": [value] }));
     }
 

@@ -6,10 +6,10 @@ use super::uploads::peak_memory;
 use crate::support::*;
 
 const MIB: usize = 1 << 20;
-const BUDGET: &str = "server.max_memory = '16MiB'\nlog.calls = false\n";
+pub const BUDGET: &str = "server.max_memory = '16MiB'\nlog.calls = false\n";
 
 #[track_caller]
-fn assert_within_budget(proxy: &Proxy, connections: usize) {
+pub fn assert_within_budget(proxy: &Proxy, connections: usize) {
     let peak = peak_memory(proxy);
     let limit = (16 + 32) * MIB + connections * (24 << 10);
     println!("{} MiB at the peak", peak / MIB);
@@ -79,6 +79,59 @@ fn an_answer_of_many_xml_elements_stays_within_the_budget() {
     proxy.post("k").send().assert_fresh(200);
     assert_within_budget(&proxy, 1);
     assert!(proxy.post("k").send().is_replay());
+}
+
+#[test]
+fn heavy_many_large_replies_to_lookups_stay_within_the_budget() {
+    let (_alone, scene) = (heavy(), &Scene::embedded());
+    let lookup = "defaults.recovery.lookup = { get = '/orders/{key}', select = 'id' }";
+    let proxy = start(scene, &format!("{BUDGET}upstream.timeout = '5m'\n{lookup}"));
+    (0..40).for_each(|key| _ = lose(scene, &proxy.post(key)));
+    answer_reads(scene, 200, json!({ "id": 7, "more": "x".repeat(3 * MIB) }));
+    at_once(40, |key| assert_recovered(&proxy.post(key).send(), 200, json!(7)));
+    assert_within_budget(&proxy, 40);
+}
+
+#[test]
+fn what_a_lookup_finds_becomes_a_call_s_result_within_the_budget() {
+    let tool =
+        json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": "pay" } });
+    let method = "<methodCall><methodName>pay</methodName></methodCall>";
+    for (preset, media_type, call, item) in [
+        ("mcp", "application/json", &*tool.to_string(), r#"{"a":0}"#),
+        ("xmlrpc", "text/xml", method, "<name>a</name>"),
+    ] {
+        let scene = &Scene::embedded();
+        let policy =
+            format!("preset = '{preset}'\nrecovery.lookup = {{ get = '/orders/{{key}}' }}");
+        let proxy = start(scene, &format!("{BUDGET}[defaults]\n{policy}"));
+        let request = proxy.post("k").body(media_type, call);
+        scene.upstream.on(|_| Reply::hang_up());
+        request.send().assert_error(200, "outcome_unknown");
+        answer_reads(scene, 200, json!(vec![json!({ "a": 0 }); 80_000]));
+        assert_eq!(request.send().text().matches(item).count(), 80_000);
+        assert_within_budget(&proxy, 1);
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server; tests/run installs it"]
+fn heavy_decoded_results_that_wait_for_the_store_stay_within_the_budget() {
+    let (_alone, scene) = (heavy(), &Scene::redis());
+    let proxy = start(scene, &format!("{BUDGET}upstream.timeout = '5m'\ndefaults.preset = 'mcp'"));
+    let call =
+        json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": "pay" } });
+    let result = gzip(json!({ "id": 1, "result": "x".repeat(250 << 10) }).to_string());
+    scene.upstream.on(move |_| Reply::bytes(200, &*result).header("Content-Encoding", "gzip"));
+    scene.upstream.hold();
+    std::thread::scope(|scope| {
+        scope.spawn(|| at_once(300, |key| proxy.post(key).json(&call).send().assert_fresh(200)));
+        until("all writes to arrive", || scene.upstream.writes().len() == 300);
+        scene.redis.as_ref().unwrap().kill();
+        scene.upstream.release();
+    });
+    await_metric(&proxy, "answers_unstored", 300);
+    assert_within_budget(&proxy, 300);
 }
 
 #[test]

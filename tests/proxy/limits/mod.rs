@@ -1,6 +1,8 @@
 //! What happens at each limit.
 
 #[cfg(target_os = "linux")]
+mod batches;
+#[cfg(target_os = "linux")]
 mod connections;
 #[cfg(target_os = "linux")]
 mod exhaustion;

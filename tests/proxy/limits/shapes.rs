@@ -61,6 +61,25 @@ fn heavy_no_shape_of_body_takes_the_process_past_its_budget() {
 }
 
 #[test]
+fn heavy_no_wrapping_takes_the_process_past_its_budget() {
+    let _alone = heavy();
+    let (scene, sink) = (Scene::embedded(), Sink::start());
+    let proxy = scene.patient(&format!("{}defaults.preset = 'graphql'", sink.config()));
+    let call = format!(r#"{{"query":"mutation{{{}}}"}},"#, "a ".repeat(24_000));
+    let members = String::from_iter((0..999_000).map(|n| format!(r#""{n}":1,"#)));
+    let hashed = format!(r#"{{{members}"extensions":{{"persistedQuery":{{"sha256Hash":"ab"}}}}}}"#);
+    for (key, (body, status)) in
+        [(filled("[", |_| call.clone(), "0]"), 413), (hashed.into(), 201)].into_iter().enumerate()
+    {
+        let request = proxy.post(key).header("Content-Encoding", "gzip");
+        assert_eq!(request.body("application/json", gzip(body)).send().status, status);
+        let peak = peak_memory(&proxy) >> 20;
+        println!("{peak} MiB after body {key}");
+        assert!(peak <= 160, "{peak} MiB after body {key}");
+    }
+}
+
+#[test]
 fn heavy_a_burst_of_large_queries_lapses_no_lease() {
     let (_alone, scene) = (heavy(), Scene::embedded());
     let limits =

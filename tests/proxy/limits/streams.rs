@@ -3,6 +3,10 @@
 use std::{
     convert::Infallible,
     io::{Read, Write},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
@@ -133,6 +137,31 @@ fn a_connection_offers_256_streams_and_1_mib_of_window_with_128_kib_for_each() {
     let setting = |id| number(&settings.chunks(6).find(|it| it[1] == id).unwrap()[2..]);
     assert_eq!([setting(3), setting(4)], [256, 128 << 10]);
     assert_eq!(FIRST_WINDOW + number(&next(WINDOW_UPDATE)), 1 << 20);
+}
+
+#[test]
+fn seven_uploads_that_the_upstream_does_not_read_leave_their_connection_room_for_another() {
+    let (scene, runtime, upstream) = (Scene::embedded(), Runtime::new().unwrap(), Socket::new());
+    let url = format!("upstream.url = 'http://127.0.0.1:{}'", upstream.port);
+    let proxy = scene.patient(&format!("{url}\nupstream.timeout = '5m'\ndefaults.mode = 'off'"));
+    let (sender, sent) = (runtime.block_on(connect(&proxy)), Arc::new(AtomicUsize::new(0)));
+    let _within = runtime.enter();
+    let stalled = |_| {
+        let sent = sent.clone();
+        let frames = stream::repeat_with(move || {
+            sent.fetch_add(1, Relaxed);
+            Ok(Frame::data(vec![0; 16 << 10].into()))
+        });
+        (post(&sender, "k", BodyExt::boxed(StreamBody::new(frames))), upstream.accept())
+    };
+    let _stalled = Vec::from_iter((0..7).map(stalled));
+    until("all windows to fill", || sent.swap(0, Relaxed) == 0);
+
+    let status = post(&sender, "k", Full::from("x".repeat(500_000) + "end").boxed());
+    let mut line = upstream.accept();
+    line.hear("xend");
+    line.say("HTTP/1.1 204 Done\r\n\r\n");
+    assert_eq!(runtime.block_on(status).unwrap(), 204);
 }
 
 #[test]

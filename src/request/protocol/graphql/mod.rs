@@ -91,9 +91,12 @@ impl Protocol for GraphQl {
     }
 
     fn refuse(&self, worded: &Worded<'_>, dialect: &Dialect) -> Shaped {
-        let each = |Worded { refusal, message, .. }: &Worded<'_>, _: &Envelope| {
-            let extensions = refusal.details(json!({ "code": refusal.code }));
-            format!(r#"{{"errors":[{{"message":{},"extensions":{extensions}}}]}}"#, json!(message))
+        let each = |Worded { refusal, message, .. }: &Worded<'_>| {
+            let (message, extensions) =
+                (json!(message), refusal.details(json!({ "code": refusal.code })));
+            let reply =
+                format!(r#"{{"errors":[{{"message":{message},"extensions":{extensions}}}]}}"#);
+            move |_: &Envelope| reply.clone()
         };
         (worded.status, "application/json", batch::refuse(worded, &dialect.calls, each))
     }

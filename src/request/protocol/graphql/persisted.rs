@@ -6,11 +6,12 @@ use std::{
 };
 
 use hashlink::LruCache;
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::to_raw_value;
 
 use crate::{
     base::{
         digest::{Digest, Hasher},
+        json::children,
         sync::lock,
     },
     request::protocol::message::Operation,
@@ -44,8 +45,7 @@ pub fn operation(hash: &str, name: Option<&str>, parsed: Option<Operation>) -> O
 
 /// The request with its hash for its `query`, which is the same with the text and without.
 pub fn by_hash(request: &[u8], hash: &str) -> Option<Vec<u8>> {
-    let (mut members, hash): (BTreeMap<String, &RawValue>, _) =
-        (serde_json::from_slice(request).ok()?, to_raw_value(hash).ok()?);
+    let (mut members, hash) = (BTreeMap::from_iter(children(request)?), to_raw_value(hash).ok()?);
     members.insert("query".into(), &hash);
     serde_json::to_vec(&members).ok()
 }

@@ -8,6 +8,7 @@ use crate::{
     base::{
         body::MAX_JSON,
         digest::{Digest, Hasher},
+        json::children,
         text::{span_in, splice, without_bom},
     },
     request::body::multipart::{MAX_PARTS, Part},
@@ -71,14 +72,10 @@ impl Placed {
             let span = span_in(message, value.get().as_bytes());
             return self.edits.push((span, format!("\"upload:{}\"", hex::encode(file.0))));
         }
-        let elements: Vec<&RawValue> = serde_json::from_str(value.get()).unwrap_or_default();
-        let members: HashMap<String, &RawValue> =
-            serde_json::from_str(value.get()).unwrap_or_default();
+        let children: HashMap<_, _> =
+            children(value.get().as_bytes()).into_iter().flatten().collect();
         for alike in places.chunk_by(|a, b| a.0.first() == b.0.first()) {
-            let child = |step: &&str| {
-                members.get(*step).or_else(|| elements.get(step.parse::<usize>().ok()?))
-            };
-            match alike[0].0.first().and_then(child) {
+            match alike[0].0.first().and_then(|&step| children.get(step)) {
                 Some(child) => self.put(
                     message,
                     child,
