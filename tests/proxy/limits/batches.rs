@@ -55,6 +55,17 @@ fn heavy_batches_in_flight_stay_within_the_budget_and_hold_up_no_single_call() {
 }
 
 #[test]
+fn heavy_fifty_thousand_calls_may_be_in_flight() {
+    let (_alone, scene) = (heavy(), &Scene::embedded());
+    let (proxy, batch) =
+        (start(scene, "upstream.timeout = '5m'\ndefaults.preset = 'jsonrpc'"), calls(1000, 8));
+    scene.upstream.hold();
+    let writes = Vec::from_iter((0..50).map(|key| scene.in_flight(post(&proxy, key, &batch))));
+    scene.upstream.release();
+    writes.into_iter().for_each(|write| _ = write.join().unwrap().unwrap().assert_fresh(201));
+}
+
+#[test]
 fn heavy_refusals_that_are_not_read_stay_within_the_budget() {
     let (_alone, scene) = (heavy(), &Scene::embedded());
     let proxy =
