@@ -145,11 +145,17 @@ impl Allowance {
         }
         is_granted
     }
+
+    pub fn shrink_to(&mut self, size: u64) {
+        let less = self.size.saturating_sub(size);
+        self.size -= less;
+        self.budget.left.fetch_add(less, Relaxed);
+    }
 }
 
 impl Drop for Allowance {
     fn drop(&mut self) {
-        self.budget.left.fetch_add(self.size, Relaxed);
+        self.shrink_to(0);
     }
 }
 

@@ -2,7 +2,11 @@
 
 use std::io;
 
-use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
+use tokio::{
+    sync::Semaphore,
+    task::{spawn_blocking, yield_now},
+    time::timeout,
+};
 
 use super::memory::{MAX_WAIT, SMALL};
 
@@ -13,6 +17,15 @@ pub const QUICK: u64 = 16 << 10;
 /// spool. A large body never holds up a small one.
 static SMALL_TURNS: Semaphore = Semaphore::const_new(2);
 static LARGE_TURNS: Semaphore = Semaphore::const_new(1);
+
+/// For a body that is parsed on a serving thread, and takes longer than the rest of its request. With
+/// thousands of them ready, a store's reply would be read only after they had all been parsed. So they
+/// wait here instead, and the sockets are looked at after every second one.
+pub async fn take_turn() {
+    static TURNS: Semaphore = Semaphore::const_new(2);
+    let _turn = TURNS.acquire().await;
+    yield_now().await;
+}
 
 /// Runs `work` on `size` bytes at once if they are few, and otherwise as [`offload`] does.
 pub async fn offload_if_large<T: Send + 'static>(

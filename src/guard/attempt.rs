@@ -27,7 +27,7 @@ use crate::{
         refuse_lost_write,
     },
     request::Write,
-    store::Store,
+    store::{Store, ahead},
     telemetry::Gap,
     upstream::Upstream,
 };
@@ -68,7 +68,7 @@ pub async fn run(
             (AttemptOutcome::NotSent, None)
         }
     };
-    let stored = settle::store(&mut claim, &outcome).await;
+    let stored = ahead(settle::store(&mut claim, &outcome)).await;
     let reply = reply.unwrap_or_else(|| refuse_lost(&claim));
     let reply = match (&stored, &outcome) {
         (Ok(change @ (Change::Taken(_) | Change::Gone { .. })), AttemptOutcome::Answered(_)) => {

@@ -14,7 +14,7 @@ use crate::{
     ledger::{MAX_ROUNDS, Versioned, address, contended},
     record::{AttemptOutcome, Cause, Event, Next, Record, Stored, StoredAnswer},
     request::Write,
-    store::{Put, Store, StoreError},
+    store::{Put, Store, StoreError, ahead},
     telemetry::warn_throttled,
     upstream::{Upstream, UpstreamError},
 };
@@ -222,7 +222,7 @@ impl<'g, S: Store, U: Upstream> Claim<'g, S, U> {
     /// Writes the record anew, so that a retry which has seen it lapsed cannot take it.
     pub async fn renew(&mut self) -> Result<(), StoreError> {
         let (sent, token, lease) = (Instant::now(), self.token, self.guard.options.lease);
-        match self.apply(|| Event::Renewed { token, lease }).await? {
+        match ahead(self.apply(|| Event::Renewed { token, lease })).await? {
             Change::Written => self.renewed = sent,
             Change::Freed | Change::Taken(_) | Change::Gone { .. } => self.is_lost = true,
         }

@@ -18,7 +18,7 @@ use crate::{
     },
     ledger::{history::Action, quota, references},
     record::{AttemptOutcome, Reference, StoredAnswer},
-    store::{Store, StoreError},
+    store::{Store, StoreError, ahead},
     telemetry::Gap,
     upstream::Upstream,
 };
@@ -81,7 +81,7 @@ pub async fn keep_storing(
             refusals = if claim.renew().await.is_ok() { refusals + 1 } else { 0 };
             body.take_if(|_| refusals > REFUSALS_OF_A_BODY);
         }
-        match store(&mut claim, &outcome).await {
+        match ahead(store(&mut claim, &outcome)).await {
             Ok(_) => break true,
             Err(StoreError::Unreadable) => break false,
             Err(_) if is_last => break false,

@@ -49,8 +49,9 @@ impl<'g, S: Store, U: Upstream> Unclaimed<'g, S, U> {
         request: Request<Buffered>,
         mut client: impl Client,
     ) {
-        let reply = match may_go_unprotected(write, self.had_record) {
-            Some(permission) => forward(guard, write, request, permission).await,
+        // A request that is refused is dropped here, and not after the minutes of a watch.
+        let reply = match may_go_unprotected(write, self.had_record).zip(Some(request)) {
+            Some((permission, request)) => forward(guard, write, request, permission).await,
             None if self.had_record => Reply::Refused(Code::StoreUnavailable.about(write.id)),
             None => Reply::Refused(Code::StoreUnavailable.into()),
         };

@@ -15,7 +15,7 @@ use crate::{
     base::{
         body::{self, Body, bare},
         digest::{CallId, RecordId},
-        memory::Allowance,
+        memory::{Allowance, FREE},
         outcome::{Code, Outcome, Refusal},
     },
     guard::{Client, Reply, Ticket},
@@ -37,7 +37,7 @@ pub struct Call {
     /// Of an HTTP/2 stream, whose write goes on when its client has left.
     pub seat: Option<Seat>,
     /// For what it keeps of its message, if that is much.
-    pub room: Option<Allowance>,
+    pub room: Option<[Allowance; 2]>,
     record: Option<RecordId>,
     logged: Identity,
     accept_encoding: Option<HeaderValue>,
@@ -111,7 +111,13 @@ impl Call {
             Rejection::Refused(refusal) => self.refuse(&refusal),
             Rejection::Denied(mut response) => {
                 response.extensions_mut().insert(LookupReply);
-                self.forward(Outcome::Error(Code::CallerInvalid), response.map(body::full));
+                // A client that does not read it must not keep the room for lookups' replies.
+                let own = |it: Bytes| match it.len() as u64 {
+                    ..=FREE => it,
+                    _ => self.proxy.spool.try_copy(&it).unwrap_or_default(),
+                };
+                let response = response.map(own).map(body::full);
+                self.forward(Outcome::Error(Code::CallerInvalid), response);
             }
             Rejection::Broken => self.send(bare(StatusCode::BAD_REQUEST)),
         }

@@ -20,6 +20,7 @@ use crate::{
             spool::{Buffered, ReceiveError},
         },
         digest::Digest,
+        offload::take_turn,
         outcome::Code,
     },
     caller::CallerError,
@@ -77,11 +78,13 @@ impl Intake {
         proxy: &Proxy,
         matched: &Matched,
     ) -> Result<Classified, Rejection> {
+        let quick = matched.quick_size();
+        if (quick / 8..=quick).contains(&self.buffered.size()) {
+            Box::pin(take_turn()).await;
+        }
         let (head, coding) = (Head::from(&self.head), Coding::of(&self.head.headers));
         if let Some(classified) =
-            parse_small(&self.buffered, (coding, matched.quick_size()), |it| {
-                classify(matched, head, it)
-            })
+            parse_small(&self.buffered, (coding, quick), |it| classify(matched, head, it))
         {
             return Ok(classified);
         }
@@ -134,7 +137,7 @@ impl Intake {
     }
 }
 
-pub fn no_room(error: &std::io::Error) -> Rejection {
+fn no_room(error: &std::io::Error) -> Rejection {
     warn_throttled!(%error, "no room for a large body in memory or in server.spool_dir");
     let cause = "There is no room for this body now.";
     Code::Overloaded.because(cause.into()).into()

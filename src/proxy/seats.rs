@@ -30,6 +30,8 @@ const LINE_SIZE: u64 = 128;
 
 pub struct Seats {
     budget: Arc<Budget>,
+    /// Batches have no more than half, so that they leave the rest to streams.
+    batches: Arc<Budget>,
     total: u64,
     uploads: Mutex<Uploads>,
 }
@@ -66,7 +68,8 @@ struct Arriving {
 
 impl Seats {
     pub fn new(budget: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { total: budget.left(), budget, uploads: Mutex::default() })
+        let total = budget.left();
+        Arc::new(Self { budget, batches: Budget::new(total / 2), total, uploads: Mutex::default() })
     }
 
     /// `connection` has a clone while its first stream lasts. `None` if all seats are in real use.
@@ -86,9 +89,22 @@ impl Seats {
         })))
     }
 
-    /// `None` if all seats are in real use. However large it is, it takes no more than half of them.
-    pub fn make_room(&self, size: u64, is_guarded: bool) -> Option<Allowance> {
-        let (mut room, size) = (self.budget.allowance(), size.min(self.total / 2));
+    /// Room for what a request keeps of its message. One that is larger than the batches' half has
+    /// that alone. Only a write that must be refused without it ends any upload for it.
+    pub fn for_message(&self, size: u64, is_needed: bool) -> Option<[Allowance; 2]> {
+        let size = size.min(self.total / 2);
+        let take = |budget: &Arc<Budget>| {
+            let mut room = budget.allowance();
+            room.grow_to(size).then_some(room)
+        };
+        Some([
+            take(&self.batches)?,
+            if is_needed { self.make_room(size, true) } else { take(&self.budget) }?,
+        ])
+    }
+
+    fn make_room(&self, size: u64, is_guarded: bool) -> Option<Allowance> {
+        let mut room = self.budget.allowance();
         // Streams that only pass through leave an eighth to guarded writes.
         while !((is_guarded || self.budget.left() > self.total / 8) && room.grow_to(size)) {
             // Under the lock, so that an upload either ends or is evicted.

@@ -1,14 +1,14 @@
 //! Serves a request that may have to be guarded: reads it, classifies it, and acts on its class.
 
-use std::{io, ops::ControlFlow};
+use std::ops::ControlFlow;
 
 use http::{HeaderMap, Request, request::Parts};
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, task::spawn_blocking};
 
 use super::{
     call::{Call, Rejection},
     context::Proxy,
-    intake::{Intake, no_room},
+    intake::Intake,
     pass,
     recent::Hint,
     refusal,
@@ -17,7 +17,7 @@ use super::{
 use crate::{
     base::{
         body::{self, Body},
-        offload::offload,
+        memory::FREE,
         outcome::{Code, Outcome},
     },
     guard::{self, Client, ReadRecord, Reply},
@@ -29,8 +29,8 @@ use crate::{
     telemetry::Gap,
 };
 
-/// What a request keeps of a message up to this size counts as part of its connection or stream.
-const SMALL_MESSAGE: u64 = 8 << 10;
+/// About a hundred calls, which are made into a write in well under a millisecond.
+const QUICK_MESSAGE: u64 = 64 << 10;
 
 /// What is to be done with a request.
 enum Plan {
@@ -107,19 +107,20 @@ async fn plan(proxy: &Proxy, call: &mut Box<Call>, intake: &mut Intake, matched:
         Ok(caller) => caller,
         Err(rejection) => return Plan::Reject(rejection),
     };
-    let write = match call.room {
-        None => Box::new(Write::new(
+    let write = match request.message.size() as u64 {
+        ..=QUICK_MESSAGE => Box::new(Write::new(
             &proxy.options.space,
             *request,
             Head::from(&intake.head),
             caller,
             call.id,
         )),
-        Some(_) => match Box::pin(large_write(call, intake.head.clone(), request, caller)).await {
-            Ok(write) => write,
-            Err(error) => return Plan::Reject(no_room(&error)),
+        _ => match Box::pin(large_write(call, intake.head.clone(), request, caller)).await {
+            Some(write) => write,
+            None => return Plan::Reject(Code::Overloaded.into()),
         },
     };
+    call.room.iter_mut().flatten().for_each(|room| room.shrink_to(write.size() as u64));
     call.is_for(&write);
     report_gaps(proxy, &write);
     match record {
@@ -156,17 +157,21 @@ fn keep(call: &mut Call, class: Class) -> Class {
         Class::Pass(_) => (call.dialect.calls.size() as u64, false),
         Class::Refuse(_) => return class,
     };
-    if size > SMALL_MESSAGE {
-        call.room = call.proxy.seats.make_room(size, is_guarded);
+    if size > FREE {
+        let is_needed = is_guarded && call.route.policy.mode == Mode::Enforce;
+        call.room = call.proxy.seats.for_message(size, is_needed);
         match call.room {
             Some(_) => {}
-            None if is_guarded => {
+            None if is_needed => {
                 return Class::Refuse(
                     Code::Overloaded.because("There is no room for this message now.".into()),
                 );
             }
-            // They are only for a refusal, in which one error will do.
-            None => call.dialect.calls = Default::default(),
+            // It goes on without its calls, which only a refusal would use.
+            None => {
+                call.dialect.calls = Default::default();
+                return Unguarded::observed(&call.route).map_or(class, Class::Pass);
+            }
         }
     }
     class
@@ -178,12 +183,11 @@ async fn large_write(
     head: Parts,
     request: Box<Guarded>,
     caller: Caller,
-) -> io::Result<Box<Write>> {
+) -> Option<Box<Write>> {
     let (proxy, id) = (call.proxy.clone(), call.id);
-    offload(request.message.size() as u64, move || {
-        Box::new(Write::new(&proxy.options.space, *request, Head::from(&head), caller, id))
-    })
-    .await
+    let make =
+        move || Write::new(&proxy.options.space, *request, Head::from(&head), caller, id).into();
+    spawn_blocking(make).await.ok()
 }
 
 fn report_gaps(proxy: &Proxy, write: &Write) {

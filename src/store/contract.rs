@@ -92,10 +92,9 @@ on_each_store! {
         assert_eq!([inserted, swapped].map(|wins| wins.iter().filter(|&&won| won).count()), [1, 1]);
     }
 
-    async fn behind_16384_operations_the_next_is_refused_at_once_and_a_renewal_goes_first(place) {
+    async fn behind_16384_operations_the_next_is_refused_at_once_but_may_go_ahead(place) {
         let (store, mut waiting) = (place.open("a"), Vec::new());
-        let open = |value| Put { due: Some(Due::In(10_000)), ..put(value, Some(HOUR)) };
-        store.insert(at(1), open("the first lease")).await.unwrap();
+        store.insert(at(1), put("the first lease", None)).await.unwrap();
         // Only the embedded store works on while this task does not yield, and a lock stops it.
         let lock = place.url.ends_with(".db").then(|| rusqlite::Connection::open(&place.url).unwrap());
         lock.iter().for_each(|db| db.execute_batch("BEGIN IMMEDIATE").unwrap());
@@ -109,8 +108,8 @@ on_each_store! {
         // It may have begun a batch.
         assert!((16_384..=16_384 + 512).contains(&waiting.len()), "{}", waiting.len());
 
-        let renewal = store.swap(at(1), revision_of(b"the first lease"), Some(open("its renewal")));
-        let (is_renewed, ()) = tokio::join!(biased; renewal, async { drop(lock) });
+        let renewal = store.swap(at(1), revision_of(b"the first lease"), Some(put("its renewal", None)));
+        let (is_renewed, ()) = tokio::join!(biased; ahead(renewal), async { drop(lock) });
         assert!(is_renewed.unwrap());
         assert_eq!(waiting.pop().unwrap().await.unwrap().unwrap(), "its renewal");
     }

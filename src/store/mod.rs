@@ -5,6 +5,7 @@ mod backend;
 mod contract;
 mod health;
 pub mod journal;
+mod line;
 pub mod postgres;
 pub mod redis;
 mod sqlite;
@@ -14,8 +15,8 @@ use std::{fmt, ops::RangeInclusive, path::PathBuf, str::FromStr, sync::Arc, time
 use bytes::Bytes;
 use tokio::time::Instant;
 
-pub use self::backend::Backend;
-use self::health::Health;
+pub use self::{backend::Backend, line::ahead};
+use self::{health::Health, line::Line};
 use crate::base::{
     digest::{CallId, RecordId},
     memory::Memory,
@@ -136,11 +137,6 @@ pub struct Put {
     pub ttl: Option<Duration>,
     /// `None` leaves it out of the index.
     pub due: Option<Due>,
-}
-
-/// Whether a swap extends a lease, which no backlog of other work may delay.
-fn is_renewal(at: Address, put: Option<&Put>) -> bool {
-    at.0 == Space::Records && matches!(put, Some(Put { due: Some(Due::In(1..)), .. }))
 }
 
 /// Where a value stands in its space's index.

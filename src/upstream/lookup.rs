@@ -17,11 +17,14 @@ use crate::base::{
     BoxError, body,
     body::{Body, MAX_JSON, coding::Coding},
     memory::{FREE, Reservation, Share},
-    offload::offload,
+    offload::offload_if_large,
 };
 
-/// Room for two of the largest, each with a copy.
-static LARGE_REPLIES: LazyLock<Share> = LazyLock::new(|| Share::new(4 * MAX_JSON));
+/// The sizes up to which a reply is read in turn, each with the room that such replies share. One of
+/// unknown size so takes little, unless it turns out to need more.
+static SIZES: LazyLock<[(u64, Option<Share>); 3]> = LazyLock::new(|| {
+    [(FREE, None), (256 << 10, Some(Share::new(8 << 20))), (MAX_JSON, Some(Share::new(8 << 20)))]
+});
 
 pub async fn lookup(
     upstream: &impl Upstream,
@@ -67,27 +70,32 @@ pub async fn fetch(
     answer.map_err(|_| "no answer came in time")?
 }
 
-/// What is small comes at once. The rest waits for room, and keeps that for as long as it lasts.
+/// A reply keeps its room for as long as it lasts.
 async fn read(mut body: Body, coding: Coding) -> Result<Option<Bytes>, BoxError> {
-    let (mut start, size) = (Vec::new(), body.size_hint().exact());
-    while start.len() as u64 <= FREE {
-        let Some(frame) = body.frame().await else {
-            body = body::empty();
-            break;
+    let (mut sent, length, mut room) = (Vec::new(), body.size_hint().exact(), None);
+    for (limit, share) in SIZES.iter().filter(|(limit, _)| length <= Some(*limit)) {
+        let (limit, known) = (*limit, length.filter(|_| coding == Coding::Identity));
+        if let Some(share) = share {
+            room = Some(share.for_reading(known.unwrap_or(limit)).await?);
+        }
+        while sent.len() as u64 <= limit {
+            let Some(frame) = body.frame().await else {
+                body = body::empty();
+                break;
+            };
+            sent.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        }
+        let whole = match coding {
+            _ if sent.len() as u64 > limit => None,
+            Coding::Identity => Some(std::mem::take(&mut sent).into()),
+            _ => {
+                let sent = Bytes::copy_from_slice(&sent);
+                offload_if_large(limit as usize, move || coding.decode(&sent, limit)).await?
+            }
         };
-        start.extend(frame?.into_data().unwrap_or_default());
+        if let Some(whole) = whole {
+            return Ok(Some(Reservation::attach(room, whole)));
+        }
     }
-    let start = Bytes::from(start);
-    if let Some(small) = (start.len() as u64 <= FREE).then(|| coding.decode(&start, FREE)).flatten()
-    {
-        return Ok(Some(small));
-    }
-    let most = size.filter(|_| coding == Coding::Identity).unwrap_or(MAX_JSON).min(MAX_JSON);
-    let room = LARGE_REPLIES.for_reading(most).await?;
-    let whole =
-        match (body::read_whole(body::chain(body::full(start), body), MAX_JSON).await, coding) {
-            (whole @ None, _) | (whole, Coding::Identity) => whole,
-            (Some(it), _) => offload(it.len() as u64, move || coding.decode(&it, MAX_JSON)).await?,
-        };
-    Ok(whole.map(|it| Reservation::attach(Some(room), it)))
+    Ok(None)
 }

@@ -38,6 +38,10 @@ impl Value {
             .or_else(|| Some(serde_json::Value::from(self.text.as_deref()?).to_string()))
     }
 
+    pub fn size_of_texts(&self) -> usize {
+        self.text.iter().chain(&self.literal).map(String::len).sum()
+    }
+
     pub fn spelled(self, literal: &[u8]) -> Self {
         Self {
             literal: str::from_utf8(literal)
@@ -73,8 +77,7 @@ impl Fields {
     }
 
     pub fn size_of_texts(&self) -> usize {
-        let texts = self.found.iter().flat_map(|(_, value, _)| [&value.text, &value.literal]);
-        texts.flatten().map(String::len).sum()
+        self.found.iter().map(|(_, value, _)| value.size_of_texts()).sum()
     }
 
     pub fn get(&self, path: &FieldPath) -> Option<&Value> {

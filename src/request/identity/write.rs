@@ -271,6 +271,11 @@ impl Write {
         &self.route.policy
     }
 
+    /// About how much memory it keeps of its message.
+    pub fn size(&self) -> usize {
+        self.origin.request.message.size() + self.echo.size()
+    }
+
     pub fn has_key(&self) -> bool {
         self.origin.request.key.is_some()
     }

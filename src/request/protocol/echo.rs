@@ -11,7 +11,7 @@ use http::HeaderMap;
 use super::{
     batch,
     jsonrpc::ID,
-    message::{Envelopes, Message},
+    message::{Envelopes, FIELD_SIZE, Message},
 };
 use crate::{
     base::{
@@ -52,6 +52,12 @@ impl Echo {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
+    }
+
+    /// About how much memory it takes.
+    pub fn size(&self) -> usize {
+        let values = self.0.iter().flat_map(|all| all.iter().flatten());
+        values.map(|(_, value)| FIELD_SIZE + value.size_of_texts()).sum()
     }
 
     /// `None` if the decoded body has none of the fields.

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// What a field takes in memory besides its text.
-const FIELD_SIZE: usize = 128;
+pub const FIELD_SIZE: usize = 128;
 
 /// A way to put many operations behind one URL.
 pub trait Protocol: Sync {

@@ -192,12 +192,12 @@ impl Routes {
 }
 
 impl Matched {
-    /// The largest body that its routes read in about a millisecond. GraphQL's parser is slow, a batch
+    /// The largest body that its routes read in a millisecond or two. GraphQL's parser is slow, a batch
     /// may have a call in every two bytes, and each call is held against each route.
     pub fn quick_size(&self) -> u64 {
         let slowness = |it: &Candidate| match it.route.read_as {
             Some(Protocol::Graphql) => 16,
-            Some(Protocol::Jsonrpc | Protocol::Mcp) => 8,
+            Some(Protocol::Jsonrpc | Protocol::Mcp) => 2,
             _ => 1,
         };
         QUICK / self.candidates().map(slowness).sum::<u64>().min(16)

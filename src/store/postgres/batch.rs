@@ -66,7 +66,6 @@ pub struct Operation {
     pub due: Option<i64>,
     /// Whether it is the proxy's own business, which no client waits for.
     pub is_chore: bool,
-    pub is_renewal: bool,
 }
 
 impl Operation {
@@ -81,7 +80,6 @@ impl Operation {
             bound: 0,
             due: None,
             is_chore: false,
-            is_renewal: false,
         }
     }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokio::{
-    sync::{self, mpsc, oneshot},
+    sync::{Notify, oneshot},
     task::JoinSet,
     time::{Instant, sleep, timeout_at},
 };
@@ -17,9 +17,11 @@ use super::{
     failure::Failure,
     pool::{Lease, Need, Pool},
 };
-use crate::{base::sync::lock, store::StoreError};
+use crate::{
+    base::sync::lock,
+    store::{Line, StoreError},
+};
 
-const MAX_QUEUE: usize = 16_384;
 const MAX_BATCH: usize = 128;
 /// A batch takes no more operations once it has this many bytes.
 const BATCH_SIZE: usize = 1 << 20;
@@ -31,9 +33,14 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_secs(30);
 
 type Reply = oneshot::Sender<Result<Vec<Found>, StoreError>>;
-type Queue = sync::Mutex<mpsc::Receiver<Job>>;
 
-pub struct Lane(mpsc::Sender<Job>);
+pub struct Lane(Arc<Queue>);
+
+#[derive(Default)]
+struct Queue {
+    jobs: Mutex<Line<Job>>,
+    has_more: Notify,
+}
 
 #[derive(Clone)]
 pub struct Worker {
@@ -50,12 +57,11 @@ struct Job {
 
 impl Lane {
     pub fn start(worker: Worker, count: usize, tasks: &mut JoinSet<()>) -> Self {
-        let (sender, queue) = mpsc::channel(MAX_QUEUE);
-        let queue = Arc::new(Queue::new(queue));
+        let queue = Arc::<Queue>::default();
         for _ in 0..count {
             tasks.spawn(worker.clone().work(queue.clone()));
         }
-        Self(sender)
+        Self(queue)
     }
 
     pub async fn run(
@@ -66,9 +72,10 @@ impl Lane {
         let (size, writes) = (operation.size(), operation.kind.writes());
         let operation = Arc::new(Mutex::new(Some(operation)));
         let (reply, result) = oneshot::channel();
-        if self.0.try_send(Job { operation: operation.clone(), size, reply }).is_err() {
+        if lock(&self.0.jobs).push(Job { operation: operation.clone(), size, reply }).is_err() {
             return Err(StoreError::NotApplied("the store's queue is full".into()));
         }
+        self.0.has_more.notify_one();
         if let Ok(Ok(result)) = timeout_at(deadline, result).await {
             return result;
         }
@@ -80,7 +87,7 @@ impl Lane {
 impl Worker {
     async fn work(self, queue: Arc<Queue>) {
         loop {
-            let jobs = next_batch(&queue).await;
+            let jobs = queue.next_batch().await;
             match self.pool.take(self.need).await {
                 Ok(connection) => {
                     if self.serve(&connection, jobs).await {
@@ -188,15 +195,22 @@ impl Worker {
     }
 }
 
-async fn next_batch(queue: &Queue) -> Vec<Job> {
-    let mut queue = queue.lock().await;
-    let (mut jobs, mut size, mut next) = (Vec::new(), 0, queue.recv().await);
-    while let Some(job) = next.take() {
-        size += job.size;
-        jobs.push(job);
-        if jobs.len() < MAX_BATCH && size < BATCH_SIZE {
-            next = queue.try_recv().ok();
+impl Queue {
+    async fn next_batch(&self) -> Vec<Job> {
+        let (mut batch, mut size) = (Vec::new(), 0);
+        loop {
+            let has_more = self.has_more.notified();
+            while batch.len() < MAX_BATCH
+                && size < BATCH_SIZE
+                && let Some(job) = lock(&self.jobs).pop()
+            {
+                size += job.size;
+                batch.push(job);
+            }
+            if !batch.is_empty() {
+                return batch;
+            }
+            has_more.await;
         }
     }
-    jobs
 }

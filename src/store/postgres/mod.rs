@@ -29,7 +29,7 @@ use self::{
 };
 use super::{
     Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, INDEX_PAGE, Listed, Listing, Options,
-    Page, Place, Put, Query, SCAN_STEP, Space, StoreError, is_renewal,
+    Page, Place, Put, Query, SCAN_STEP, Space, StoreError,
 };
 use crate::base::{
     digest::{CallId, RecordId},
@@ -45,7 +45,6 @@ const INLINE: usize = 2048;
 pub struct Postgres {
     pool: Arc<Pool>,
     writes: Lane,
-    renewals: Lane,
     /// Apart from the writes, so that they need not wait for a commit.
     reads: Lane,
     large: Lane,
@@ -69,7 +68,6 @@ impl Postgres {
         Self {
             // With two workers, one batch runs while the other waits for the disk.
             writes: lane(2, Need::Urgent),
-            renewals: lane(1, Need::Urgent),
             reads: lane(1, Need::Urgent),
             large: lane(2, Need::Urgent),
             chores: lane(1, Need::Chore),
@@ -105,7 +103,6 @@ impl Postgres {
         }
         let lane = match writes {
             _ if operation.is_chore => &self.chores,
-            _ if operation.is_renewal => &self.renewals,
             _ if operation.size() > SMALL => &self.large,
             true => &self.writes,
             false => &self.reads,
@@ -179,12 +176,11 @@ impl Engine for Postgres {
         revision: Revision,
         put: Option<Put>,
     ) -> Result<bool, StoreError> {
-        let is_renewal = is_renewal(at, put.as_ref());
         let operation = match put {
             Some(put) => self.operation(Kind::Swap, at).with(put),
             None => self.operation(Kind::Delete, at),
         };
-        self.write(Operation { token: revision.into(), is_renewal, ..operation }).await
+        self.write(Operation { token: revision.into(), ..operation }).await
     }
 
     async fn charge(

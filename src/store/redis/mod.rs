@@ -39,7 +39,7 @@ use self::{
 };
 use super::{
     Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, Listed, Options, Page, Put, Query,
-    SCAN_STEP, Space, StoreError, is_renewal,
+    SCAN_STEP, Space, StoreError,
     journal::{self, Slot},
     millis,
 };
@@ -262,11 +262,7 @@ impl Engine for Redis {
                 self.add_to_journal(at, &key, Slot::Value(revision), put.clone());
             }
         };
-        let lane = match size {
-            MAX_SENT_BYTES.. => Lane::Bulk,
-            _ if is_renewal(at, put.as_ref()) => Lane::Renewal,
-            _ => Lane::Main,
-        };
+        let lane = if size >= MAX_SENT_BYTES { Lane::Bulk } else { Lane::Main };
         let result: i64 = parse(self.topology.request(lane, &key, command, confirmed).await?)?;
         if result == NOT_LISTED {
             Box::pin(self.topology.enlist(at, &key, put.and_then(|put| put.due))).await?;

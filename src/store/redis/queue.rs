@@ -11,9 +11,8 @@ use super::{
     gate::Turn,
     reply::{RedisReply, parse},
 };
-use crate::store::StoreError;
+use crate::store::{Line, StoreError};
 
-const MAX_WAITING: usize = 16_384;
 /// A server that hangs leaves about this many commands in doubt, and no more.
 const MAX_SENT: usize = 256;
 /// What is under way has one `store.timeout` to be answered, so nothing is added to this many bytes.
@@ -24,9 +23,7 @@ type Caller = oneshot::Sender<RedisReply>;
 #[derive(Default)]
 pub struct Queue {
     replication: Option<Replication>,
-    /// Each in the order of its tickets. Renewals are few, and go first.
-    renewals: VecDeque<Waiting>,
-    waiting: VecDeque<Waiting>,
+    waiting: Line<Waiting>,
     sent: VecDeque<Sent>,
     sent_bytes: usize,
     /// Replies that are kept from their callers until `WAIT` has answered.
@@ -47,7 +44,6 @@ pub struct Terms {
     pub asking: bool,
     /// The command is sent only if the node's gate has stayed open since this turn.
     pub turn: Option<Turn>,
-    pub is_renewal: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,10 +76,9 @@ impl Queue {
     pub fn push(&mut self, command: Cmd, terms: Terms, caller: Caller) -> Ticket {
         let ticket = self.next_ticket;
         self.next_ticket.0 += 1;
-        let line = if terms.is_renewal { &mut self.renewals } else { &mut self.waiting };
-        if line.len() < MAX_WAITING {
-            line.push_back(Waiting { ticket, command, terms, caller });
-        } else {
+        if let Err(Waiting { caller, .. }) =
+            self.waiting.push(Waiting { ticket, command, terms, caller })
+        {
             _ = caller.send(Err(not_sent("too many commands are waiting for Redis")));
         }
         ticket
@@ -91,14 +86,11 @@ impl Queue {
 
     /// Whether the command was still waiting. If so, it will never be sent.
     pub fn withdraw(&mut self, ticket: Ticket) -> bool {
-        [&mut self.renewals, &mut self.waiting].into_iter().any(|line| {
-            let index = line.binary_search_by_key(&ticket, |waiting| waiting.ticket);
-            index.is_ok_and(|index| line.remove(index).is_some())
-        })
+        self.waiting.remove(ticket, |waiting| waiting.ticket).is_some()
     }
 
     pub fn has_waiting(&self) -> bool {
-        !self.renewals.is_empty() || !self.waiting.is_empty()
+        !self.waiting.is_empty()
     }
 
     /// When the oldest command that has no reply yet was sent.
@@ -115,8 +107,7 @@ impl Queue {
         }
         while self.sent.len() < MAX_SENT
             && self.sent_bytes < MAX_SENT_BYTES
-            && let Some(Waiting { command, terms, caller, .. }) =
-                self.renewals.pop_front().or_else(|| self.waiting.pop_front())
+            && let Some(Waiting { command, terms, caller, .. }) = self.waiting.pop()
         {
             if terms.turn.is_some() && terms.turn != turn {
                 _ = caller.send(Err(not_sent("the Redis primary has changed")));
@@ -151,8 +142,9 @@ impl Queue {
 
     /// For when no connection can be made.
     pub fn fail_waiting(&mut self, cause: &str) {
-        let all = self.renewals.drain(..).chain(self.waiting.drain(..));
-        all.for_each(|waiting| _ = waiting.caller.send(Err(not_sent(cause))));
+        while let Some(waiting) = self.waiting.pop() {
+            _ = waiting.caller.send(Err(not_sent(cause)));
+        }
     }
 
     /// For when the connection is lost.
@@ -239,7 +231,7 @@ mod tests {
     #[test]
     fn replies_reach_their_callers_past_asking_and_callers_that_have_left() {
         let mut queue = Queue::default();
-        let (_, mut first) = push(&mut queue, 1, Terms { asking: true, ..Terms::default() });
+        let (_, mut first) = push(&mut queue, 1, Terms { asking: true, turn: None });
         let leaving = push_small(&mut queue);
         assert_eq!(encode(&mut queue), ["ASKING", "SET", "SET"]);
         drop((leaving, push_small(&mut queue)));
@@ -256,8 +248,7 @@ mod tests {
         let (mut queue, gate) = (Queue::default(), Gate::new());
         gate.advance(gate.begin_check().unwrap(), Status::Open);
         let (sent, mut in_doubt) = push(&mut queue, 1, Terms::default());
-        let (_, mut shut_out) =
-            push(&mut queue, 1, Terms { turn: gate.turn(), ..Terms::default() });
+        let (_, mut shut_out) = push(&mut queue, 1, Terms { asking: false, turn: gate.turn() });
         let (unsent, _caller) = push(&mut queue, 1, Terms::default());
         assert!(queue.withdraw(unsent));
         assert_eq!(encode(&mut queue), ["SET"]);

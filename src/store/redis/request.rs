@@ -21,8 +21,6 @@ pub enum Lane {
     Main,
     /// The same connection, unless the node may evict what is written.
     Claim,
-    /// The same connection, ahead of what is waiting for it.
-    Renewal,
     /// The reply comes once the replicas have the write.
     Replicated,
     /// For a value so large that nothing else could be under way beside it.
@@ -73,14 +71,14 @@ impl Topology {
                 break;
             }
             let link = match lane {
-                Lane::Main | Lane::Claim | Lane::Renewal => &node.main,
+                Lane::Main | Lane::Claim => &node.main,
                 Lane::Replicated => &node.replicated,
                 Lane::Bulk => &node.bulk,
             };
             let reply = link
                 .send(
                     command(if asking { Form::Importing } else { form }),
-                    Terms { asking, turn: Some(turn), is_renewal: matches!(lane, Lane::Renewal) },
+                    Terms { asking, turn: Some(turn) },
                     deadline,
                 )
                 .await;

@@ -11,7 +11,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use self::{disk::Database, writer::Writer};
 use super::{
     Address, COUNTER_TTL, Engine, Entry, HEAD_SIZE, Health, INDEX_PAGE, Listed, Options, Page,
-    Place, Put, Query, SCAN_STEP, Space, StoreError, is_renewal, millis,
+    Place, Put, Query, SCAN_STEP, Space, StoreError, millis,
 };
 use crate::base::{
     BoxError,
@@ -92,7 +92,7 @@ impl Engine for Sqlite {
         revision: Revision,
         put: Option<Put>,
     ) -> Result<bool, StoreError> {
-        let (key, is_renewal) = (self.key(at), is_renewal(at, put.as_ref()));
+        let key = self.key(at);
         let swap = move |db: &Connection, now| {
             let found = read(db, &key, revision.len(), now)?
                 .filter(|(_, entry)| revision_of(&entry.value) == revision);
@@ -109,7 +109,7 @@ impl Engine for Sqlite {
             };
             Ok(changed == 1)
         };
-        if is_renewal { self.writer.run_first(swap).await } else { self.writer.run(swap).await }
+        self.writer.run(swap).await
     }
 
     async fn charge(

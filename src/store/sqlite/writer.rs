@@ -2,10 +2,7 @@
 //! goes into the next, so that many operations share each `fsync`.
 
 use std::{
-    sync::{
-        Arc,
-        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
-    },
+    sync::{Arc, Condvar, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -14,12 +11,11 @@ use tokio::sync::oneshot;
 
 use super::disk::{Database, is_full};
 use crate::{
-    base::BoxError,
-    store::{Health, StoreError},
+    base::{BoxError, sync::lock},
+    store::{Health, Line, StoreError},
     telemetry::warn_throttled,
 };
 
-const MAX_QUEUE: usize = 16_384;
 const MAX_BATCH: usize = 512;
 const PURGE_INTERVAL: Duration = Duration::from_secs(1);
 /// The most expired rows of each table that one transaction removes.
@@ -28,20 +24,23 @@ const PURGE_STEP: usize = 256;
 /// Does a step of housekeeping at a time in milliseconds, and says whether more is due.
 type Purge = fn(&Connection, i64, usize) -> rusqlite::Result<bool>;
 
-type Pending<T> = oneshot::Receiver<Result<T, StoreError>>;
-
 pub struct Writer {
-    queue: SyncSender<Message>,
-    /// For the jobs that go ahead of it.
-    first: SyncSender<Message>,
+    queue: Arc<Queue>,
     timeout: Duration,
 }
 
-enum Message {
-    Run(Box<dyn Job>),
-    /// There is something in the other queue.
-    Wake,
-    Close(oneshot::Sender<()>),
+#[derive(Default)]
+struct Queue {
+    waiting: Mutex<Waiting>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Waiting {
+    jobs: Line<Box<dyn Job>>,
+    /// Dropped once the jobs are done and the database is closed.
+    closing: Option<oneshot::Sender<()>>,
+    is_closed: bool,
 }
 
 /// An operation, whose result is held back until its transaction is on disk.
@@ -78,12 +77,12 @@ impl Writer {
         purge: Purge,
         health: Arc<Health>,
     ) -> Result<Self, BoxError> {
-        let [(queue, messages), (first, ahead)] = [MAX_QUEUE; 2].map(mpsc::sync_channel);
+        let queue = Arc::<Queue>::default();
         let mut worker = Worker { db, health, is_full: false };
         worker.probe();
-        let thread = std::thread::Builder::new().name("store".into());
-        thread.spawn(move || worker.serve(&ahead, &messages, purge))?;
-        Ok(Self { queue, first, timeout })
+        let (thread, served) = (std::thread::Builder::new().name("store".into()), queue.clone());
+        thread.spawn(move || worker.serve(&served, purge))?;
+        Ok(Self { queue, timeout })
     }
 
     /// Runs `operation` atomically, with the time in milliseconds since the epoch.
@@ -91,21 +90,11 @@ impl Writer {
         &self,
         operation: impl FnMut(&Connection, i64) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        self.await_result(enqueue(&self.queue, operation)?).await
-    }
-
-    /// The same, ahead of all that is waiting.
-    pub async fn run_first<T: Send + 'static>(
-        &self,
-        operation: impl FnMut(&Connection, i64) -> rusqlite::Result<T> + Send + 'static,
-    ) -> Result<T, StoreError> {
-        let result = enqueue(&self.first, operation)?;
-        // If that queue is full, the worker is awake.
-        _ = self.queue.try_send(Message::Wake);
-        self.await_result(result).await
-    }
-
-    async fn await_result<T>(&self, result: Pending<T>) -> Result<T, StoreError> {
+        let (reply, result) = oneshot::channel();
+        let job = Box::new(Operation { operation, output: None, reply });
+        if !self.queue.change(|it| !it.is_closed && it.jobs.push(job).is_ok()) {
+            return Err(StoreError::NotApplied("the store's queue is full".into()));
+        }
         match tokio::time::timeout(self.timeout, result).await {
             Ok(Ok(result)) => result,
             _ => Err(StoreError::MaybeApplied("the store timed out".into())),
@@ -114,19 +103,32 @@ impl Writer {
 
     pub async fn close(&self) {
         let (closing, closed) = oneshot::channel();
-        if self.queue.try_send(Message::Close(closing)).is_ok() {
-            _ = tokio::time::timeout(self.timeout, closed).await;
-        }
+        self.queue.change(|it| (it.closing, it.is_closed) = (Some(closing), true));
+        _ = tokio::time::timeout(self.timeout, closed).await;
     }
 }
 
-fn enqueue<T: Send + 'static>(
-    queue: &SyncSender<Message>,
-    operation: impl FnMut(&Connection, i64) -> rusqlite::Result<T> + Send + 'static,
-) -> Result<Pending<T>, StoreError> {
-    let (reply, result) = oneshot::channel();
-    let sent = queue.try_send(Message::Run(Box::new(Operation { operation, output: None, reply })));
-    sent.map(|()| result).map_err(|_| StoreError::NotApplied("the store's queue is full".into()))
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.queue.change(|it| it.is_closed = true);
+    }
+}
+
+impl Queue {
+    fn change<T>(&self, change: impl FnOnce(&mut Waiting) -> T) -> T {
+        let output = change(&mut lock(&self.waiting));
+        self.changed.notify_one();
+        output
+    }
+
+    /// Empty if nothing has come within `wait`, and `None` once nothing more can.
+    fn next_batch(&self, wait: Duration) -> Option<Vec<Box<dyn Job>>> {
+        let is_idle = |it: &mut Waiting| it.jobs.is_empty() && !it.is_closed;
+        let waited = self.changed.wait_timeout_while(lock(&self.waiting), wait, is_idle);
+        let (mut waiting, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let jobs = Vec::from_iter(std::iter::from_fn(|| waiting.jobs.pop()).take(MAX_BATCH));
+        Some(jobs).filter(|it| !it.is_empty() || !waiting.is_closed)
+    }
 }
 
 struct Worker {
@@ -137,25 +139,10 @@ struct Worker {
 }
 
 impl Worker {
-    fn serve(mut self, ahead: &Receiver<Message>, messages: &Receiver<Message>, purge: Purge) {
+    fn serve(mut self, queue: &Queue, purge: Purge) {
         let mut purge_at = Instant::now();
-        let mut closing = None;
-        while closing.is_none() {
-            let wait = purge_at.saturating_duration_since(Instant::now());
-            let first = match messages.recv_timeout(wait) {
-                Err(RecvTimeoutError::Disconnected) => break,
-                first => first.ok(),
-            };
-            let mut jobs = Vec::new();
-            let rest = first.into_iter().chain(messages.try_iter()).take(MAX_BATCH);
-            // Last, so that none is left behind whose `Wake` is among the rest.
-            for message in rest.chain(ahead.try_iter()) {
-                match message {
-                    Message::Run(job) => jobs.push(job),
-                    Message::Wake => {}
-                    Message::Close(sender) => closing = Some(sender),
-                }
-            }
+        while let Some(jobs) = queue.next_batch(purge_at.saturating_duration_since(Instant::now()))
+        {
             self.commit(jobs);
             if Instant::now() >= purge_at && !self.purge(purge) {
                 purge_at = Instant::now() + PURGE_INTERVAL;
@@ -165,7 +152,7 @@ impl Worker {
             }
         }
         self.db.close();
-        drop(closing);
+        lock(&queue.waiting).closing = None;
     }
 
     fn commit(&mut self, mut jobs: Vec<Box<dyn Job>>) {

@@ -48,10 +48,10 @@ fn heavy_batches_in_flight_stay_within_the_budget_and_hold_up_no_single_call() {
     scene.upstream.release();
     single.join().unwrap().unwrap().assert_fresh(201);
     let answers = Vec::from_iter(writes.into_iter().map(|write| write.join().unwrap()));
-    assert_eq!([count_fresh(&answers), count_errors(&answers, "overloaded")], [2, 38]);
+    assert_eq!([count_fresh(&answers), count_errors(&answers, "overloaded")], [1, 39]);
     assert_within_budget(&proxy, 40);
     until("room for one that was refused", || post(&proxy, 39, &batch).send().status == 201);
-    scene.assert_runs(4);
+    scene.assert_runs(3);
 }
 
 #[test]

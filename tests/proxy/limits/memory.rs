@@ -93,6 +93,27 @@ fn heavy_many_large_replies_to_lookups_stay_within_the_budget() {
 }
 
 #[test]
+fn a_reply_of_unknown_size_is_read_up_to_4_mib() {
+    let scene = &Scene::embedded();
+    let proxy = guard(scene, "caller.lookup = { get = '/me' }");
+    for size in [16 << 10, (16 << 10) + 1, (256 << 10) + 1, 4 * MIB, 4 * MIB + 1] {
+        let json = " ".repeat(size - 1) + "7";
+        for (coding, body) in [("gzip", gzip(&json)), ("identity", json.into_bytes())] {
+            let head = format!(
+                "HTTP/1.1 200 OK\r\nContent-Encoding: {coding}\r\nConnection: close\r\n\r\n"
+            );
+            on_reads(scene, move |_| Reply::raw([head.as_bytes(), &body].concat()));
+            let answer = proxy.post("k").bearer(&format!("{size}-{coding}")).send();
+            assert_eq!(
+                answer.error(),
+                (size > 4 * MIB).then_some("upstream_unreachable"),
+                "{size}"
+            );
+        }
+    }
+}
+
+#[test]
 fn what_a_lookup_finds_becomes_a_call_s_result_within_the_budget() {
     let tool =
         json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": "pay" } });

@@ -101,6 +101,27 @@ fn a_stream_that_finds_all_seats_in_use_is_refused_unsent() {
 }
 
 #[test]
+fn batches_end_unfinished_uploads_for_their_room_and_leave_half_to_streams() {
+    let (scene, runtime) = (Scene::embedded(), Runtime::new().unwrap());
+    let proxy = scene.patient(
+        "server = { max_memory = '16MiB', body_timeout = '10m' }\nupstream.timeout = '5m'\ndefaults.preset = 'jsonrpc'",
+    );
+    let uploads = open_uploads(&runtime, &proxy, 1, 1);
+    until("the seats to be taken", || ended(&uploads) > 60);
+    scene.upstream.hold();
+    let call = |id| json!({ "jsonrpc": "2.0", "method": "pay", "id": format!("{id:04000}") });
+    let batch = |key| proxy.post(key).json(Value::from_iter((0..400).map(call)));
+    let _first = scene.in_flight(batch("first"));
+    batch("second").send().assert_error(200, "overloaded");
+
+    let sender = runtime.block_on(connect(&proxy));
+    let _within = runtime.enter();
+    let whole = |key| post(&sender, &format!("whole-{key}"), Full::from("{}").boxed());
+    let _writes = Vec::from_iter((0..80).map(whole));
+    until("all writes to arrive", || scene.upstream.writes().len() == 1 + 80);
+}
+
+#[test]
 fn heavy_a_hundred_connections_full_of_uploads_stay_within_the_budget() {
     let (_alone, scene, runtime) = (heavy(), Scene::embedded(), Runtime::new().unwrap());
     let proxy = scene.patient("server.body_timeout = '10m'");
@@ -155,6 +176,7 @@ fn seven_uploads_that_the_upstream_does_not_read_leave_their_connection_room_for
         (post(&sender, "k", BodyExt::boxed(StreamBody::new(frames))), upstream.accept())
     };
     let _stalled = Vec::from_iter((0..7).map(stalled));
+    until("the uploads to begin", || sent.load(Relaxed) > 7 * 8);
     until("all windows to fill", || sent.swap(0, Relaxed) == 0);
 
     let status = post(&sender, "k", Full::from("x".repeat(500_000) + "end").boxed());

@@ -249,6 +249,35 @@ fn endless_walks_over_dead_rows_delay_neither_replays_nor_the_noticing_of_a_cras
 
 #[test]
 #[ignore = "needs PostgreSQL; tests/run installs it"]
+fn heavy_an_answer_and_its_renewals_go_ahead_of_a_backlog_of_claims() {
+    let (_alone, (server, scene)) = (heavy(), shared(""));
+    // Each claim of the backlog takes 20 ms, and is told apart by its path.
+    let slow = "PERFORM pg_sleep(0.02), nextval('claims') WHERE op.kind = 'insert' AND position('/backlog' IN op.content) > 0";
+    server.sql_as("app", "CREATE SEQUENCE claims");
+    make_tables(&server, slow, "NULL");
+    let proxy = scene.proxy("store.timeout = '50s'\nstore.lease = '3s'\nupstream.timeout = '5m'");
+    assert_guards(&proxy, "first");
+    scene.upstream.hold();
+    let payment = scene.in_flight(proxy.post("payment"));
+    rlimit::increase_nofile_limit(8192).unwrap();
+    let request = |key| proxy.request("POST /backlog").header("Idempotency-Key", key);
+    let _backlog = Vec::from_iter((0..3000).map(|key| request(key).send_head().unwrap()));
+    until_in_flight(&proxy, 1 + 3000);
+
+    let due = "SELECT due FROM app.idemproxy_entries WHERE position('/orders' IN value) > 0 AND due IS NOT NULL";
+    for _ in 0..2 {
+        let before = server.sql(due);
+        until("a renewal", || server.sql(due) != before);
+    }
+    scene.upstream.release();
+    payment.join().unwrap().unwrap().assert_fresh(201);
+    let claims: usize = server.sql("SELECT last_value FROM app.claims").parse().unwrap();
+    assert!(claims < 3000, "all of the backlog came first");
+    println!("{claims} claims came first");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL; tests/run installs it"]
 fn endless_walks_never_keep_the_last_connection_from_a_write() {
     at_once(2, |index| {
         let ((server, scene), allowed) = (shared(""), index + 1);
