@@ -53,6 +53,14 @@ pub async fn offload<T: Send + 'static>(
 
 #[cfg(test)]
 mod tests {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    };
+
+    use futures_util::FutureExt;
+    use tokio::{io::AsyncReadExt, net::UnixStream, task::JoinSet};
+
     use super::*;
 
     #[tokio::test(start_paused = true)]
@@ -60,5 +68,19 @@ mod tests {
         let (_busy, started) = (LARGE_TURNS.acquire().await, tokio::time::Instant::now());
         assert!(offload(SMALL + 1, || ()).await.is_err());
         assert_eq!(started.elapsed().as_secs(), 60);
+    }
+
+    #[tokio::test]
+    async fn a_socket_is_read_while_many_bodies_wait_for_their_turns() {
+        let (mut near, store) = UnixStream::pair().unwrap();
+        socket2::SockRef::from(&store).send(b"+OK").unwrap();
+        let (mut bodies, parsed) = (JoinSet::new(), Arc::new(AtomicUsize::new(0)));
+        let seen = parsed.clone();
+        let reading = tokio::spawn(async move { near.read_u8().await.map(|_| seen.load(Relaxed)) });
+        for parsed in std::iter::repeat_n(parsed, 1000) {
+            bodies.spawn(take_turn().map(move |()| parsed.fetch_add(1, Relaxed)));
+        }
+        assert!(reading.await.unwrap().unwrap() < 10);
+        assert_eq!(bodies.join_all().await.len(), 1000);
     }
 }

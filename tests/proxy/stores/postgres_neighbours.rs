@@ -272,8 +272,7 @@ fn heavy_an_answer_and_its_renewals_go_ahead_of_a_backlog_of_claims() {
     scene.upstream.release();
     payment.join().unwrap().unwrap().assert_fresh(201);
     let claims: usize = server.sql("SELECT last_value FROM app.claims").parse().unwrap();
-    assert!(claims < 3000, "all of the backlog came first");
-    println!("{claims} claims came first");
+    assert!(claims < 2500, "{claims} claims came first");
 }
 
 #[test]
