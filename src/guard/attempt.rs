@@ -79,7 +79,7 @@ pub async fn run(
     if let (Some(click), AttemptOutcome::Answered(received)) = (click, &outcome)
         && let Some(answer) = reply.with_new_cookies()
     {
-        Box::pin(alias::store(claim.guard, claim.write, &click, (&answer, received))).await;
+        Box::pin(ahead(alias::store(claim.guard, claim.write, &click, (&answer, received)))).await;
     }
     client.reply(reply).await;
     ending.into_iter().for_each(Ending::send);

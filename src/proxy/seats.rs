@@ -90,17 +90,16 @@ impl Seats {
     }
 
     /// Room for what a request keeps of its message. One that is larger than the batches' half has
-    /// that alone. Only a write that must be refused without it ends any upload for it.
+    /// that alone. One that can do without it ends no upload, and leaves a quarter to the others.
     pub fn for_message(&self, size: u64, is_needed: bool) -> Option<[Allowance; 2]> {
         let size = size.min(self.total / 2);
+        let spare = if is_needed { 0 } else { self.total / 4 };
         let take = |budget: &Arc<Budget>| {
             let mut room = budget.allowance();
-            room.grow_to(size).then_some(room)
+            (budget.left() >= size + spare && room.grow_to(size)).then_some(room)
         };
-        Some([
-            take(&self.batches)?,
-            if is_needed { self.make_room(size, true) } else { take(&self.budget) }?,
-        ])
+        let of_batches = take(&self.batches)?;
+        Some([of_batches, if is_needed { self.make_room(size, true) } else { take(&self.budget) }?])
     }
 
     fn make_room(&self, size: u64, is_guarded: bool) -> Option<Allowance> {
@@ -170,5 +169,19 @@ impl HttpBody for Arriving {
 
     fn size_hint(&self) -> SizeHint {
         self.body.size_hint()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_that_can_do_without_room_leave_some_to_those_that_cannot() {
+        let seats = Seats::new(Budget::new(1600));
+        let all =
+            |is_needed| Vec::from_iter(std::iter::from_fn(|| seats.for_message(100, is_needed)));
+        let (passing, guarded) = (all(false), all(true));
+        assert_eq!((passing.len(), guarded.len(), seats.budget.left()), (4, 4, 800));
     }
 }

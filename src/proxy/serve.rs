@@ -3,7 +3,10 @@
 use std::ops::ControlFlow;
 
 use http::{HeaderMap, Request, request::Parts};
-use tokio::{sync::oneshot, task::spawn_blocking};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    task::spawn_blocking,
+};
 
 use super::{
     call::{Call, Rejection},
@@ -184,7 +187,9 @@ async fn large_write(
     request: Box<Guarded>,
     caller: Caller,
 ) -> Option<Box<Write>> {
-    let (proxy, id) = (call.proxy.clone(), call.id);
+    // Not the parsers' turns, behind which it would keep its room. The other threads are the spool's.
+    static TURNS: Semaphore = Semaphore::const_new(2);
+    let (_turn, proxy, id) = (TURNS.acquire().await, call.proxy.clone(), call.id);
     let make =
         move || Write::new(&proxy.options.space, *request, Head::from(&head), caller, id).into();
     spawn_blocking(make).await.ok()

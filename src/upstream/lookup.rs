@@ -23,7 +23,7 @@ use crate::base::{
 /// The sizes up to which a reply is read in turn, each with the room that such replies share. One of
 /// unknown size so takes little, unless it turns out to need more.
 static SIZES: LazyLock<[(u64, Option<Share>); 3]> = LazyLock::new(|| {
-    [(FREE, None), (256 << 10, Some(Share::new(8 << 20))), (MAX_JSON, Some(Share::new(8 << 20)))]
+    [(FREE, None), (256 << 10, Some(Share::new(8 << 20))), (MAX_JSON, Some(Share::new(16 << 20)))]
 });
 
 pub async fn lookup(
