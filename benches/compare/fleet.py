@@ -24,6 +24,7 @@ from processes import cpu_micros, service
 
 UPSTREAM, FIRST_PROXY, SHIFT = 18500, 18502, 100
 WRITERS = 16
+REREADS_PER_SECOND = 100
 BODY = (Path(__file__).parent.parent / "body.json").read_bytes()
 # Longer than an unused PostgreSQL connection is kept.
 SETTLE_SECONDS, MOST_SECONDS_TO_WAIT = 12, 600
@@ -169,7 +170,7 @@ def measure(store: Watched, case: str, during: Callable[[], object]) -> None:
 
 
 def run(store: Watched, binary: Path, replicas: int, holds: int, rate: int, seconds: int) -> None:
-    def at_rest(case: str) -> None:
+    def at_rest(case: str, seconds: int = seconds) -> None:
         time.sleep(SETTLE_SECONDS)
         measure(store, case, lambda: time.sleep(seconds))
 
@@ -192,10 +193,12 @@ def run(store: Watched, binary: Path, replicas: int, holds: int, rate: int, seco
             measure(store, case, lambda: list(pool.map(write, range(replicas))))
         list(pool.map(lambda part: post(0, "/held", len(range(part, holds, WRITERS))), range(WRITERS)))
         await_metric(1, "records_held", holds)
-        at_rest(f"1 replica, {holds} held")
+        # Held writes are read again in bursts, so a shorter time could catch all of them or none.
+        lap = max(seconds, holds // REREADS_PER_SECOND)
+        at_rest(f"1 replica, {holds} held", lap)
         with others():
             await_metric(replicas, "records_held", holds)
-            at_rest(f"{replicas} replicas, {holds} held")
+            at_rest(f"{replicas} replicas, {holds} held", lap)
 
 
 def main() -> None:
