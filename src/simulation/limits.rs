@@ -8,7 +8,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
 use http::{Method, Request, Response};
 use tokio::{
     task::JoinSet,
@@ -205,6 +205,17 @@ async fn heavy_ten_thousand_claims_are_watched() {
     }
     sleep(seconds(3)).await;
     assert_eq!(std::iter::from_fn(|| writes.try_join_next()).count(), 50);
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_waiters_share_one_poll() {
+    let operations = async |waiters: usize| {
+        let rig = Rig::new("wait = '50s'", seconds(2));
+        join_all((0..=waiters).map(|_| rig.write("/", 0))).await;
+        rig.world.state().data.operations
+    };
+    // Each further one takes two to arrive, and one for the answer.
+    assert_eq!(operations(21).await - operations(1).await, 20 * 3);
 }
 
 #[tokio::test(start_paused = true)]

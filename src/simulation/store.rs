@@ -43,7 +43,8 @@ pub struct Data {
     pub settled_another: bool,
     /// How often an operator's write has reached each address.
     pub edited: BTreeMap<Address, usize>,
-    /// How many operations have been reported as failed.
+    /// How many operations have been asked for, and how many reported as failed.
+    pub operations: usize,
     pub failures: usize,
     /// Makes the next operation time out, and land that much later.
     pub next_delay: Option<Duration>,
@@ -107,6 +108,7 @@ impl Process {
         let lost = || Err(StoreError::MaybeApplied("no reply".into()));
         self.step().await;
         let is_cut_off = *lock(&self.cut_off_until) > Instant::now();
+        world.state().data.operations += 1;
         let delay = world.state().data.next_delay.take();
         let result = match world.fault(1, 8) {
             _ if let Some(delay) = delay => {

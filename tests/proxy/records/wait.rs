@@ -61,23 +61,6 @@ on_both_stores! {
 }
 
 #[test]
-fn many_waiters_share_one_poll() {
-    let scene = &Scene::embedded();
-    let [owner, other] = replicas(scene, WAIT);
-    let operations = || other.metric("idemproxy_store_duration_seconds_count");
-    scene.upstream.hold();
-    scene.in_flight(owner.post("k"));
-    let (before, started) = (operations(), Instant::now());
-    let answers = duplicates(scene, other.post("k"), 20, || {
-        // Each waiter arrives with two operations. Ten more take a shared poll 1.5s, and would
-        // take twenty separate ones a few milliseconds.
-        until("ten polls", || operations() >= before + 2.0 * 20.0 + 10.0);
-        assert!(started.elapsed() >= Duration::from_secs(1));
-    });
-    assert!(answers.iter().all(Answer::is_replay));
-}
-
-#[test]
 fn a_duplicate_is_in_progress_once_its_wait_is_over() {
     let scene = &Scene::embedded();
     let proxy = guard(scene, "wait = '300ms'");
