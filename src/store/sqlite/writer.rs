@@ -114,17 +114,27 @@ impl Drop for Writer {
     }
 }
 
+impl Waiting {
+    fn is_idle(&self) -> bool {
+        self.jobs.is_empty() && !self.is_closed
+    }
+}
+
 impl Queue {
     fn change<T>(&self, change: impl FnOnce(&mut Waiting) -> T) -> T {
-        let output = change(&mut lock(&self.waiting));
-        self.changed.notify_one();
+        let mut waiting = lock(&self.waiting);
+        let (was_idle, output) = (waiting.is_idle(), change(&mut waiting));
+        drop(waiting);
+        // Each notice is a system call, and the worker only ever waits while it is idle.
+        if was_idle {
+            self.changed.notify_one();
+        }
         output
     }
 
     /// Empty if nothing has come within `wait`, and `None` once nothing more can.
     fn next_batch(&self, wait: Duration) -> Option<Vec<Box<dyn Job>>> {
-        let is_idle = |it: &mut Waiting| it.jobs.is_empty() && !it.is_closed;
-        let waited = self.changed.wait_timeout_while(lock(&self.waiting), wait, is_idle);
+        let waited = self.changed.wait_timeout_while(lock(&self.waiting), wait, |it| it.is_idle());
         let (mut waiting, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let jobs = Vec::from_iter(std::iter::from_fn(|| waiting.jobs.pop()).take(MAX_BATCH));
         Some(jobs).filter(|it| !it.is_empty() || !waiting.is_closed)
