@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use super::{FieldPath, FieldPattern, xml_tree};
 use crate::base::{number::Number, text::without_bom, xml, xmlrpc};
 
-/// That one path with `*` leads to. With more, the document is unreadable.
+/// That one path with `*` leads to. With more, the field is not read.
 pub(super) const MAX_ITEMS: usize = 10_000;
 
 #[derive(Debug)]

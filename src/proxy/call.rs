@@ -15,7 +15,7 @@ use crate::{
     base::{
         body::{self, Body, bare},
         digest::{CallId, RecordId},
-        memory::{Allowance, FREE},
+        memory::Allowance,
         outcome::{Code, Outcome, Refusal},
     },
     guard::{Client, Reply, Ticket},
@@ -112,11 +112,8 @@ impl Call {
             Rejection::Denied(mut response) => {
                 response.extensions_mut().insert(LookupReply);
                 // A client that does not read it must not keep the room for lookups' replies.
-                let own = |it: Bytes| match it.len() as u64 {
-                    ..=FREE => it,
-                    _ => self.proxy.spool.try_copy(&it).unwrap_or_default(),
-                };
-                let response = response.map(own).map(body::full);
+                let response = response
+                    .map(|it| body::full(self.proxy.spool.try_keep(&it).unwrap_or_default()));
                 self.forward(Outcome::Error(Code::CallerInvalid), response);
             }
             Rejection::Broken => self.send(bare(StatusCode::BAD_REQUEST)),

@@ -12,7 +12,6 @@ use crate::{
     base::{
         body::{self, Body, spool::Spool},
         headers,
-        memory::FREE,
         outcome::{Code, Refusal},
         xml,
     },
@@ -33,14 +32,12 @@ pub fn respond(
     dialect: &Dialect,
     spool: &Spool,
 ) -> Response<Body> {
-    let mut response = shaped(refusal, policy, dialect);
-    // A batch's is many times its size, and its client may never read it. One error will also do.
-    if response.body().len() as u64 > FREE {
-        response = match spool.try_copy(response.body()) {
-            Some(copy) => response.map(|_| copy),
-            None => shaped(refusal, policy, &Dialect { calls: Default::default(), ..*dialect }),
-        };
-    }
+    let response = shaped(refusal, policy, dialect);
+    // A batch's is many times its size. Where there is no room for it, one error will also do.
+    let response = match spool.try_keep(response.body()) {
+        Some(kept) => response.map(|_| kept),
+        None => shaped(refusal, policy, &Dialect { calls: Default::default(), ..*dialect }),
+    };
     response.map(body::full)
 }
 

@@ -110,20 +110,24 @@ async fn plan(proxy: &Proxy, call: &mut Box<Call>, intake: &mut Intake, matched:
         Ok(caller) => caller,
         Err(rejection) => return Plan::Reject(rejection),
     };
-    let write = match request.message.size() as u64 {
-        ..=QUICK_MESSAGE => Box::new(Write::new(
+    let is_large = call.room.is_some() && request.message.size() as u64 > QUICK_MESSAGE;
+    let write = match is_large {
+        false => Box::new(Write::new(
             &proxy.options.space,
             *request,
             Head::from(&intake.head),
             caller,
             call.id,
         )),
-        _ => match Box::pin(large_write(call, intake.head.clone(), request, caller)).await {
+        true => match Box::pin(large_write(call, intake.head.clone(), request, caller)).await {
             Some(write) => write,
             None => return Plan::Reject(Code::Overloaded.into()),
         },
     };
-    call.room.iter_mut().flatten().for_each(|room| room.shrink_to(write.size() as u64));
+    if let Some(room) = &mut call.room {
+        let size = write.size() as u64;
+        room.iter_mut().for_each(|it| it.shrink_to(size));
+    }
     call.is_for(&write);
     report_gaps(proxy, &write);
     match record {

@@ -93,6 +93,11 @@ impl Spool {
         room.grow_to(content.len() as u64).then(|| tie(Bytes::copy_from_slice(content), room))
     }
 
+    /// For a body that its client may never read: itself if it is small, or else [`Self::try_copy`].
+    pub fn try_keep(&self, body: &Bytes) -> Option<Bytes> {
+        if body.len() as u64 <= FREE { Some(body.clone()) } else { self.try_copy(body) }
+    }
+
     /// Blocks. Takes in what `input` gives, up to `limit` bytes.
     pub fn fill(&self, mut input: impl Read, limit: u64) -> Result<Buffered, ReceiveError> {
         let (mut receiver, mut chunk) = (self.for_upload(), vec![0; COPY_SIZE]);
