@@ -111,12 +111,7 @@ fn an_http2_stream_that_is_not_read_is_reset() {
     let mut client = Http2::connect(&proxy, None);
     let request = http::Request::get("http://api.test/").body(Full::default()).unwrap();
     let _unread = client.sender.send_request(request);
-    let mut line = upstream.accept();
-    line.head();
-    line.say("HTTP/1.1 200 OK\r\n\r\n");
-    line.get_ref().set_write_timeout(Some(PATIENCE)).unwrap();
-    let error = (0..1024).find_map(|_| line.get_mut().write_all(&[0; 1 << 20]).err()).unwrap();
-    assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock);
+    upstream.assert_endless_answer_is_cut_off();
     assert!(!client.sender.is_closed());
 }
 

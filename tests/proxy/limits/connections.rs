@@ -1,7 +1,6 @@
 //! How many clients are let in, and what becomes of those that read nothing.
 
 use std::{
-    io::Write,
     net::{Ipv4Addr, TcpStream},
     process::Command,
 };
@@ -82,10 +81,5 @@ fn a_client_that_reads_nothing_is_closed() {
         upstream.port
     ));
     let _client = proxy.request("GET /").send_head().unwrap();
-    let mut line = upstream.accept();
-    line.head();
-    line.say("HTTP/1.1 200 OK\r\n\r\n");
-    line.get_ref().set_write_timeout(Some(PATIENCE)).unwrap();
-    let error = (0..1024).find_map(|_| line.get_mut().write_all(&[0; 1 << 20]).err()).unwrap();
-    assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock);
+    upstream.assert_endless_answer_is_cut_off();
 }

@@ -133,4 +133,15 @@ impl Socket {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         BufReader::new(stream)
     }
+
+    /// Answers the next request, and writes on until the proxy hangs up.
+    #[track_caller]
+    pub fn assert_endless_answer_is_cut_off(&self) {
+        let mut line = self.accept();
+        line.head();
+        line.say("HTTP/1.1 200 OK\r\n\r\n");
+        line.get_ref().set_write_timeout(Some(PATIENCE)).unwrap();
+        let error = (0..1024).find_map(|_| line.get_mut().write_all(&[0; 1 << 20]).err()).unwrap();
+        assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock);
+    }
 }
